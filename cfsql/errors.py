@@ -1,0 +1,59 @@
+"""The errors and the warning that cfsql raises, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """The base of every error that cfsql raises."""
+
+
+class SpecificationError(Error):
+    """An argument is unknown, incomplete, or at odds with another."""
+
+
+class DataError(Error):
+    """The data cannot be read, or hold values that cannot be analysed."""
+
+
+class PositivityError(DataError):
+    """Part of the target has nobody in the source arm to stand in for it."""
+
+
+class ConvergenceError(Error):
+    """A nuisance model has no stable fit."""
+
+
+class EngineError(Error):
+    """The database refused a statement, or went away."""
+
+
+class AnalysisWarning(UserWarning):
+    """A result stands, but needs care. Its `notes` keep the same text."""
+
+
+def count(number: float, noun: str) -> str:
+    """For example "1 row" and "4,112 rows"."""
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Iterable[object], most: int = 10) -> str:
+    shown = [repr(name) for name in names]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
+
+
+def suggestion(wanted: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest of the known names, or else lists them."""
+    names = list(known)
+    folded = {str(name).casefold(): name for name in names}
+    nearest = get_close_matches(str(wanted).casefold(), folded, n=1)
+    if nearest:
+        return f"Did you mean {folded[nearest[0]]!r}?"
+    return f"Choose from {listing(names)}."
+
+
+def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if not isinstance(value, str) or value not in names:
+        raise SpecificationError(f"`{option}` cannot be {value!r}. {suggestion(value, names)}")
