@@ -1,0 +1,361 @@
+"""A calculation over the rows of the stack, as a graph of formulas.
+
+Nodes are interned: two that are built alike are one object. So whatever several estimates share,
+such as a propensity score or a sum of weights, is computed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlglot import exp
+
+from cfsql.builder.formulas import Formula, formula, inline
+
+Array = NDArray[np.float64]
+
+_LIVE: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: object) -> Any:
+        key = (cls, *fields)
+        node = _LIVE.get(key)
+        if node is None:
+            node = _LIVE[key] = super().__call__(*fields)
+        return node
+
+
+class Node:
+    """A value for each row. Every number is a double, and no value is NULL on analysed rows."""
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Column(Node, metaclass=_Interned):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Node, metaclass=_Interned):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Keyword(Node, metaclass=_Interned):
+    """TRUE, FALSE or a whole-number code, which every dialect writes alike."""
+
+    text: str
+
+
+ZERO, ONE = Number(0.0), Number(1.0)
+TRUE: Node = Keyword("TRUE")
+FALSE: Node = Keyword("FALSE")
+_NEUTRAL: dict[Node, str] = {ZERO: "0", ONE: "1", TRUE: "TRUE", FALSE: "FALSE"}
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node, metaclass=_Interned):
+    formula: Formula
+    arguments: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Node, metaclass=_Interned):
+    """Any number of terms, added."""
+
+    terms: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.terms
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Node, metaclass=_Interned):
+    """The value at a row's code, counted from 0."""
+
+    code: Node
+    values: tuple[float, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.code,)
+
+
+@dataclass(frozen=True, eq=False)
+class Key(Node, metaclass=_Interned):
+    """A partition of the rows by some codes. As a node, it is the position of the row's part."""
+
+    codes: tuple[Node, ...]
+    parts: tuple[tuple[int, ...], ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.codes
+
+    def holds(self, part: int) -> Node:
+        pairs = zip(self.codes, self.parts[part], strict=True)
+        return both(*[is_in(code, [level]) for code, level in pairs])
+
+
+EVERYONE = Key((), ((),))
+
+
+class Block(Node):
+    """A quantity that is estimated from the rows, so that each row has an influence on it.
+
+    A row moves the block by `solve(columns * summand)`, within its part of `key`.
+    """
+
+    key: Key
+    summand: Node
+    columns: tuple[Node, ...] = (ONE,)
+
+    @property
+    def origin(self) -> Block:
+        """The block that was estimated, if this one only applies it to other columns."""
+        return self
+
+    @property
+    def slope(self) -> Node:
+        """How the row's value changes with the block's linear predictor."""
+        return ONE
+
+    def solve(self, sums: Array) -> Array:
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Block, metaclass=_Interned):
+    """The sum over the row's part of the key."""
+
+    summand: Node
+    key: Key
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.summand, *self.key.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class Running(Node, metaclass=_Interned):
+    """A column of `order/running_sums.sql`: a mass, summed up to the row's score in its part."""
+
+    column: str
+    mass: Node
+    score: Node
+    key: Key
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.mass, self.score, *self.key.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Node, metaclass=_Interned):
+    """A value that is held fixed when slopes are taken."""
+
+    node: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.node,)
+
+
+class Partner(Held):
+    """The other end of a pair. A sum over pairs moves twice as fast as it does with that held."""
+
+
+@dataclass(frozen=True, eq=False)
+class Named(Node, metaclass=_Interned):
+    """A value with the name and comment that it has in a readable script."""
+
+    node: Node
+    name: str
+    comment: str = ""
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.node,)
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Node, metaclass=_Interned):
+    """A column of another relation, at the row where its columns `on` equal `values`."""
+
+    relation: str
+    on: tuple[str, ...]
+    values: tuple[Node, ...]
+    column: str
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.values
+
+
+@dataclass(eq=False)
+class Fit(Block):
+    """A fitted regression. Its value is the prediction."""
+
+    prediction: Node
+    inverse_information: Callable[[Array], Array]
+    columns: tuple[Node, ...] = (ONE,)
+    fitted: Fit | None = None
+    key: Key = EVERYONE
+    # These two read the fit itself, so they are set once it exists.
+    summand: Node = field(init=False)
+    variance: Node = field(init=False)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.prediction,)
+
+    @property
+    def origin(self) -> Block:
+        return self.fitted or self
+
+    @property
+    def slope(self) -> Node:
+        return self.variance
+
+    def solve(self, sums: Array) -> Array:
+        return self.inverse_information(sums)
+
+
+def bind(source: Formula, values: Mapping[str, Node]) -> Node:
+    """A formula applied to nodes. A `SUM` becomes a total, over the key that it names."""
+    arguments = {}
+    for name in source.inputs:
+        if name in source.totals:
+            summand, partition = source.totals[name]
+            key = values[partition] if partition else EVERYONE
+            arguments[name] = Total(bind(summand, values), key)
+        else:
+            arguments[name] = values[name]
+    constants = tuple(
+        (name, _NEUTRAL[node]) for name, node in arguments.items() if node in _NEUTRAL
+    )
+    if constants:
+        source = source.given(constants)
+    tree = source.tree
+    if isinstance(tree, exp.Column):
+        return arguments[tree.name]
+    if isinstance(tree, exp.Boolean):
+        return TRUE if tree.this else FALSE
+    if not source.inputs and tree.is_number:
+        return number(tree.to_py())
+    return Call(source, tuple(arguments[name] for name in source.inputs))
+
+
+def apply(file: str, name: str, /, **values: Node) -> Node:
+    """The column `name` of a file in `sql/`, given nodes for the columns that it reads."""
+    return bind(formula(file, name), values)
+
+
+def combine(text: str, /, **values: Node) -> Node:
+    return bind(inline(text), values)
+
+
+def number(value: Any) -> Node:
+    return Number(float(value) + 0.0)
+
+
+def times(*factors: Node) -> Node:
+    return reduce(lambda a, b: combine("a * b", a=a, b=b), factors)
+
+
+def add(terms: Iterable[Node]) -> Node:
+    kept = tuple(term for term in terms if term is not ZERO)
+    return ZERO if not kept else kept[0] if len(kept) == 1 else Sum(kept)
+
+
+def both(*conditions: Node) -> Node:
+    kept = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
+    if FALSE in kept:
+        return FALSE
+    return reduce(lambda a, b: combine("a AND b", a=a, b=b), kept) if kept else TRUE
+
+
+def either(*conditions: Node) -> Node:
+    kept = [condition for condition in dict.fromkeys(conditions) if condition is not FALSE]
+    if TRUE in kept:
+        return TRUE
+    return reduce(lambda a, b: combine("a OR b", a=a, b=b), kept) if kept else FALSE
+
+
+def negation(condition: Node) -> Node:
+    return {TRUE: FALSE, FALSE: TRUE}.get(condition) or combine("NOT a", a=condition)
+
+
+def is_finite(value: Node) -> Node:
+    """FALSE for NULL, NaN and the infinities."""
+    return combine("COALESCE(ABS(x) < infinity, FALSE)", x=value, infinity=number(np.inf))
+
+
+def is_in(code: Node, levels: Iterable[int]) -> Node:
+    return either(*[combine("a = b", a=code, b=Keyword(str(level))) for level in levels])
+
+
+def only(condition: Node, value: Node, otherwise: Node = ZERO) -> Node:
+    return combine("CASE WHEN c THEN a ELSE b END", c=condition, a=value, b=otherwise)
+
+
+@dataclass(frozen=True, eq=False)
+class Dummy(Node, metaclass=_Interned):
+    """1 where a code is at one of its `size` levels, and 0 elsewhere."""
+
+    code: Node
+    level: int
+    size: int
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.code,)
+
+
+def dot(columns: Sequence[Node], coefficients: Array) -> Node:
+    """A linear predictor. All the dummies of one factor cost a single look-up."""
+    terms = []
+    factors: dict[Node, list[float]] = {}
+    for column, coefficient in zip(columns, coefficients.tolist(), strict=True):
+        if isinstance(column, Dummy) and column.size > 2:
+            factors.setdefault(column.code, [0.0] * column.size)[column.level] += coefficient
+        else:
+            terms.append(times(number(coefficient), column))
+    return add(terms + [Pick(code, tuple(values)) for code, values in factors.items()])
+
+
+def per_part(key: Key, values: Array) -> Node:
+    """One number for each part of a key, as a value for each row."""
+    (nonzero,) = np.nonzero(values)
+    if len(nonzero) <= 1:
+        return add(only(key.holds(part), number(values[part])) for part in nonzero)
+    return Pick(key, tuple(values.tolist()))
+
+
+def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Each node that the roots lead to, once, and after all that it leads to."""
+    seen: set[Node] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending.extend((child, False) for child in reversed(list(inputs(node))))

@@ -1,0 +1,3 @@
+-- Absolute error of a continuous outcome.
+SELECT ABS(y - g) AS loss
+FROM scored
