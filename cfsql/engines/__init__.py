@@ -1,0 +1,1 @@
+"""Runs SQL: one class for each database, behind one interface."""

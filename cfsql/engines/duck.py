@@ -1,0 +1,173 @@
+"""DuckDB: the default engine, and the reader of files for all the others."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+import duckdb
+import numpy as np
+from sqlglot import exp
+
+from cfsql.builder.nodes import Array
+from cfsql.engines.base import Engine, Kind, LocalArrays, Row
+from cfsql.engines.kernel import Crossed, Product, count_terms, cross_batches
+from cfsql.errors import EngineError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(["tinyint", "smallint", "integer", "bigint", "hugeint"], "integer"),
+    **dict.fromkeys(["utinyint", "usmallint", "uinteger", "ubigint", "uhugeint"], "integer"),
+    **dict.fromkeys(["float", "double", "decimal", "null"], "number"),
+    **dict.fromkeys(["varchar", "enum"], "text"),
+    "boolean": "boolean",
+}
+_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
+# Past this many sums, streaming the columns to BLAS beats a SUM for each.
+_MOST_SQL_SUMS = 100
+_MOST_KERNEL_PARTS = 200
+_BATCH_ROWS = 32_768
+
+
+class _Stream:
+    """An Arrow table behind the bare stream protocol, which spares DuckDB from importing pandas."""
+
+    def __init__(self, frame: pa.Table) -> None:
+        self._frame = frame
+
+    def __arrow_c_schema__(self) -> object:
+        return self._frame.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._frame.__arrow_c_stream__(requested_schema)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
+    except duckdb.Error as error:
+        # Later lines quote the statement or, for a file, a patient's row.
+        raise EngineError(f"DuckDB: {str(error).splitlines()[0]}") from None
+
+
+def _quoted(value: str) -> str:
+    return exp.Literal.string(value).sql("duckdb")
+
+
+def _open(resources: ExitStack) -> duckdb.DuckDBPyConnection:
+    spill = resources.enter_context(tempfile.TemporaryDirectory(prefix="cfsql-"))
+    connection = duckdb.connect(
+        config={"python_enable_replacements": False, "temp_directory": spill}
+    )
+    resources.callback(connection.close)
+    return connection
+
+
+@cache
+def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
+    """One empty database for each process, as opening one costs more than a small analysis."""
+    resources = ExitStack()
+    atexit.register(lambda: os.getpid() == process and resources.close())
+    return _open(resources)
+
+
+class DuckDB(Engine, LocalArrays):
+    dialect = "duckdb"
+
+    def __init__(
+        self,
+        con: duckdb.DuckDBPyConnection | str | None = None,
+        memory_limit: str | None = None,
+    ) -> None:
+        """Borrow a connection, open a file read-only, or else work in memory."""
+        super().__init__()
+        self._resources = ExitStack()
+        self._frames: set[str] = set()
+        self.borrowed = isinstance(con, duckdb.DuckDBPyConnection)
+        if isinstance(con, duckdb.DuckDBPyConnection):
+            self.connection = con
+            return
+        if con is None and memory_limit is None:
+            self.connection = _shared_database(os.getpid()).cursor()
+            self._resources.callback(self.connection.close)
+        else:
+            self.connection = _open(self._resources)
+            if memory_limit is not None:
+                self.query(f"SET memory_limit = {_quoted(memory_limit)}")
+            if con is not None:
+                self.query(f"ATTACH {_quoted(con)} AS cfsql_file (READ_ONLY); USE cfsql_file")
+        self.query("SET enable_progress_bar = false")
+
+    def query(self, sql: str) -> list[Row]:
+        with _translated():
+            return self.connection.execute(sql).fetchall()
+
+    def kinds(self, sql: str) -> list[tuple[str, Kind]]:
+        with _translated():
+            return relation_kinds(self.connection.sql(sql))
+
+    def _materialise(self, name: str, sql: str) -> None:
+        self.query(f"CREATE TEMP TABLE {name} AS {sql}")
+
+    def _load(self, name: str, frame: pa.Table) -> None:
+        with _translated():
+            self.connection.register(name, _Stream(frame))
+        self._frames.add(name)
+
+    def _drop(self, name: str) -> None:
+        try:
+            if name in self._frames:
+                self.connection.unregister(name)
+            else:
+                self.connection.execute(f"DROP TABLE IF EXISTS {name}")
+        except (duckdb.ConnectionException, duckdb.TransactionException):
+            pass  # it went with its connection, or will go with the failed transaction
+
+    def close(self) -> None:
+        if self.borrowed:
+            super().close()
+        self._resources.close()
+
+    def in_process(self) -> LocalArrays:
+        return self
+
+    def arrow(self, sql: str) -> pa.Table:
+        with _translated():
+            return self.connection.sql(sql).to_arrow_table()
+
+    def _named_batches(self, sql: str, rows: int) -> Iterator[dict[str, Array]]:
+        with _translated(), self.connection.sql(sql).to_arrow_reader(rows) as reader:
+            for batch in reader:
+                # `to_numpy` would import pandas, which takes a second.
+                yield dict(zip(batch.schema.names, map(np.from_dlpack, batch.columns), strict=True))
+
+    def batches(self, sql: str, rows: int) -> Iterator[list[Array]]:
+        return (list(batch.values()) for batch in self._named_batches(sql, rows))
+
+    def spare_bytes(self) -> int:
+        ((limit,),) = self.query("SELECT current_setting('memory_limit')")
+        size = re.fullmatch(r"([\d.]+) (\w+)", limit)
+        return int(float(size[1]) * _UNITS.get(size[2], 1) / 4) if size else 2**32
+
+    def cross(
+        self, sql: str, products: Sequence[Product], by: Sequence[str], parts: int
+    ) -> Crossed:
+        if count_terms(products) <= _MOST_SQL_SUMS or parts > _MOST_KERNEL_PARTS:
+            return super().cross(sql, products, by, parts)
+        return cross_batches(self._named_batches(sql, _BATCH_ROWS), products, by)
+
+
+def relation_kinds(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, Kind]]:
+    kinds = [_KINDS.get(found.id, "other") for found in relation.types]
+    return list(zip(relation.columns, kinds, strict=True))

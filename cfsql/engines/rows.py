@@ -1,0 +1,171 @@
+"""Evaluates graphs of formulas on some rows of the stack."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cfsql.builder import text
+from cfsql.builder.layers import select
+from cfsql.builder.nodes import (
+    EVERYONE,
+    ONE,
+    TRUE,
+    Array,
+    Block,
+    Joined,
+    Key,
+    Node,
+    Running,
+    Total,
+    both,
+    per_part,
+    walk,
+)
+from cfsql.builder.slopes import compute
+from cfsql.engines.base import Engine, Row
+from cfsql.engines.kernel import ONES, Product
+
+# Keeps a query within PostgreSQL's 1,664 columns, beside the widest design.
+MOST_COLUMNS = 200
+
+
+class Cross(NamedTuple):
+    """The matrix of `SUM(left * right * weight)`."""
+
+    left: tuple[Node, ...]
+    right: tuple[Node, ...]
+    weight: Node
+
+
+# For each key, its part in each group; and for each cross, an array of groups x left x right.
+Sums = tuple[dict[Key, NDArray[np.intp]], list[Array]]
+
+
+class Rows:
+    """The rows of a table that meet a condition, and the totals that are known over them."""
+
+    def __init__(self, engine: Engine, table: str, where: Node = TRUE) -> None:
+        self.engine = engine
+        self.table = table
+        self.where = where
+        self.totals: dict[Node, Array] = {}
+        self._known: dict[Node, Node] = {}
+        self._sorted: list[str] = []
+
+    def select(self, outputs: Mapping[str, Node], where: Node = TRUE) -> str:
+        """A query for some nodes. The totals and running sums that they read are computed now."""
+        self.settle(outputs.values())
+        self._sort([node for node in self._unknown(outputs.values()) if isinstance(node, Running)])
+        return select(
+            outputs, self.table, both(self.where, where), self.engine.dialect, self._known
+        )
+
+    def aggregate(
+        self,
+        measures: Sequence[tuple[str, Node]],
+        by: Sequence[Node] = (),
+        where: Node = TRUE,
+        limit: int | None = None,
+    ) -> list[Row]:
+        """The `by` values, then measures such as `("MIN({})", node)`, for each group."""
+        names = _named([*by, *(node for _, node in measures)])
+        query = self.select({name: node for node, name in names.items()}, where)
+        columns = [function.format(names[node]) for function, node in measures]
+        return self.engine.query(text.aggregate(query, columns, [names[b] for b in by], limit))
+
+    def cross(self, crosses: Sequence[Cross], keys: Iterable[Key] = (), where: Node = TRUE) -> Sums:
+        """Sums of cross-products in one pass, grouped by all the keys together."""
+        keys = list(dict.fromkeys([EVERYONE, *keys]))
+        codes = list(dict.fromkeys(code for key in keys for code in key.codes))
+        used = [node for left, right, weight in crosses for node in (*left, *right, weight)]
+        names = _named([*codes, *(node for node in used if node is not ONE)])
+        query = self.select({name: node for node, name in names.items()} or {"one": ONE}, where)
+        name = (names | {ONE: ONES}).__getitem__
+        products = [
+            Product(tuple(map(name, left)), tuple(map(name, right)), name(weight))
+            for left, right, weight in crosses
+        ]
+        most = prod(len(key.parts) for key in keys)
+        groups, sums = self.engine.cross(query, products, [names[code] for code in codes], most)
+        parts = {}
+        for key in keys:
+            position = {part: index for index, part in enumerate(key.parts)}
+            places = [codes.index(code) for code in key.codes]
+            found = [position[tuple(group[place] for place in places)] for group in groups]
+            parts[key] = np.array(found, dtype=np.intp)
+        return parts, sums
+
+    def measure(
+        self, totals: Sequence[Total], crosses: Sequence[Cross] = (), keys: Iterable[Key] = ()
+    ) -> Sums:
+        """As `cross`, and learn some totals in the same pass."""
+        own = [Cross((ONE,), (ONE,), total.summand) for total in totals]
+        parts, sums = self.cross([*own, *crosses], [*(total.key for total in totals), *keys])
+        for total, found in zip(totals, sums, strict=False):
+            values = np.bincount(parts[total.key], found[:, 0, 0], len(total.key.parts))
+            self.totals[total] = values
+        return parts, sums[len(totals) :]
+
+    def stages(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+        """The blocks and the unknown totals that they read, in batches that each take one pass.
+
+        The caller measures a batch's totals before it asks for the next.
+        """
+        blocks = list(blocks)
+        below = self._unknown(block.summand for block in blocks)
+        waiting = {
+            block: [node for node in self._unknown([block.summand]) if isinstance(node, Total)]
+            for block in [*blocks, *(node for node in below if isinstance(node, Total))]
+        }
+        while waiting:
+            ready = [b for b, needs in waiting.items() if all(n in self.totals for n in needs)]
+            yield ready[: MOST_COLUMNS // 4]
+            for block in ready[: MOST_COLUMNS // 4]:
+                del waiting[block]
+
+    def settle(self, nodes: Iterable[Node]) -> None:
+        """Learn every total that the nodes read."""
+        for stage in self.stages(node for node in self._unknown(nodes) if isinstance(node, Total)):
+            self.measure([block for block in stage if isinstance(block, Total)])
+
+    def value(self, node: Node) -> Array:
+        """A formula of totals, for each part of their key."""
+        self.settle([node])
+        return compute(node, self.totals)
+
+    def _unknown(self, nodes: Iterable[Node]) -> list[Node]:
+        """The nodes, and all that they read, down to what is known."""
+        found = []
+        for node in walk(nodes, lambda n: () if n in self.totals or n in self._known else n.inputs):
+            if isinstance(node, Total) and node in self.totals and node not in self._known:
+                self._known[node] = per_part(node.key, self.totals[node])
+            if node not in self._known:
+                found.append(node)
+        return found
+
+    def _sort(self, sums: list[Running]) -> None:
+        """Materialise running sums: one narrow sort for all that share a score."""
+        for score, key in dict.fromkeys((node.score, node.key) for node in sums):
+            batch = [node for node in sums if (node.score, node.key) == (score, key)]
+            masses = list(dict.fromkeys(node.mass for node in batch))
+            on = {f"grp_{index}": code for index, code in enumerate(key.codes)} | {"g": score}
+            query = self.select(on | {f"m_{index}": mass for index, mass in enumerate(masses)})
+            running = self.engine.running_sums(query, {"grp": len(key.codes), "m": len(masses)})
+            columns = {node: f"{node.column}_{masses.index(node.mass)}" for node in batch}
+            wanted = text.aggregate(running, [*on, *columns.values()])
+            self._sorted.append(self.engine.materialise("ranks", wanted))
+            for node, column in columns.items():
+                self._known[node] = Joined(self._sorted[-1], tuple(on), tuple(on.values()), column)
+
+    def release(self) -> None:
+        """Drop the sorted tables, which are as long as the data."""
+        self._known = {n: value for n, value in self._known.items() if not isinstance(n, Running)}
+        while self._sorted:
+            self.engine.drop(self._sorted.pop())
+
+
+def _named(nodes: Iterable[Node]) -> dict[Node, str]:
+    return {node: f"c{index}" for index, node in enumerate(dict.fromkeys(nodes))}
