@@ -1,0 +1,125 @@
+"""Turns users' texts into the variables of the stack."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from sqlglot import exp
+
+from cfsql.builder.algebra import Tree
+from cfsql.data import column_types, expressions, variables
+from cfsql.data.samples import Input
+from cfsql.data.variables import Factor, Variable
+from cfsql.engines.base import Kind
+from cfsql.errors import EngineError, SpecificationError
+
+AnyVariable = TypeVar("AnyVariable", bound=Variable)
+
+
+class Catalog:
+    """The variables that a study has asked for. Asking twice gives the same variable."""
+
+    def __init__(self, inputs: list[Input]) -> None:
+        self.inputs = inputs
+        self.names = list(dict.fromkeys(name for one in inputs for name in one.names))
+        self.variables: dict[object, Variable] = {}
+        self.notes: dict[str, str] = {}
+        self._written: dict[str, dict[Input, Tree]] = {}
+        self._kinds: dict[tuple[Input, Tree], Kind] = {}
+
+    def written(self, text: str) -> dict[Input, Tree]:
+        """The text over the own columns of each input that has them. One input at least must."""
+        if not isinstance(text, str) or text not in self._written:
+            found = {one: one.written(text) for one in self.inputs if one.has(text)}
+            if not found:
+                self.inputs[0].require(text)
+            self._written[text] = found
+        return self._written[text]
+
+    def open(self, texts: Iterable[str], everything: bool = False) -> None:
+        """Make the columns that some texts read ready, with one pass over each text file."""
+        needed = {one: one.filter_reads() for one in self.inputs}
+        for text in texts:
+            for one, tree in self.written(text).items():
+                needed[one].update(found.name for found in tree.find_all(exp.Column))
+        ordered = {
+            one.table: [
+                name
+                for name in one.table.names
+                if name in names or (everything and name and one.table.names.count(name) == 1)
+            ]
+            for one, names in needed.items()
+        }
+        for table, names in ordered.items():
+            table.open(names)
+        self.notes |= column_types.settle(ordered)
+
+    def _own_kinds(self, text: str, written: Mapping[Input, Tree]) -> dict[Input, Kind]:
+        for one, tree in written.items():
+            if (one, tree) not in self._kinds:
+                try:
+                    self._kinds[one, tree] = one.kind(tree)
+                except EngineError as error:
+                    for found in tree.find_all(exp.Column):
+                        one.table.require_clear(found.name)
+                    raise SpecificationError(f"`{text}` cannot be computed. {error}") from None
+        return {one: self._kinds[one, tree] for one, tree in written.items()}
+
+    def require_clear(self, text: str) -> None:
+        for one, tree in self.written(text).items():
+            if isinstance(tree, exp.Column):
+                one.table.require_clear(tree.name)
+
+    def kind(self, text: str) -> Kind:
+        """The kind of a text, where its values leave no doubt."""
+        self.require_clear(text)
+        return variables.common_kind(text, self._own_kinds(text, self.written(text)))
+
+    def is_text(self, text: str) -> bool:
+        return "text" in self._own_kinds(text, self.written(text)).values()
+
+    def keep(self, key: object, make: Callable[[], AnyVariable]) -> AnyVariable:
+        if key not in self.variables:
+            self.variables[key] = make()
+        return self.variables[key]  # type: ignore[return-value]
+
+    def _name(self, text: str) -> str:
+        return variables.column_name(text, {found.name for found in self.variables.values()})
+
+    def numbers(
+        self, text: str, name: str, written: Mapping[Input, Tree], yes_or_no: bool = False
+    ) -> Variable:
+        trees = {}
+        for one, kind in self._own_kinds(text, written).items():
+            tree = written[one]
+            if isinstance(tree, exp.Column):
+                one.table.require_clear(tree.name)
+            trees[one] = variables.number_tree(text, one.typed(tree), kind, yes_or_no)
+        return Variable(text, name, "number", trees)
+
+    def labels(self, text: str, name: str, written: Mapping[Input, Tree], ids: bool) -> Variable:
+        """Values to compare. `ids` are never compared across inputs, so their types may differ."""
+        own = self._own_kinds(text, written)
+        kind = "text" if ids and len(set(own.values())) > 1 else variables.common_kind(text, own)
+        trees = {one: variables.label_tree(one.typed(written[one]), own[one], kind) for one in own}
+        return Variable(text, name, kind, trees)
+
+    def number(self, text: str) -> Variable:
+        return self.keep(
+            ("number", text), lambda: self.numbers(text, self._name(text), self.written(text))
+        )
+
+    def number_under(self, text: str, treatment: str, level: object) -> Variable:
+        """A number that reads the treatment, as it would be at one level."""
+
+        def make() -> Variable:
+            fixed = expressions.with_treatment(text, treatment, level, self.names)
+            return self.numbers(text, self._name(f"{text} at {level}"), self.written(fixed))
+
+        return self.keep(("number", text, level), make)
+
+    def factor(self, text: str, name: str | None = None) -> Factor:
+        def make() -> Factor:
+            found = self.labels(text, name or self._name(text), self.written(text), ids=False)
+            return Factor(found.text, found.name, found.kind, found.trees)
+
+        return self.keep(("factor", text, name), make)

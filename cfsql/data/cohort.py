@@ -1,0 +1,214 @@
+"""The rows that one question analyses, once their missing values are dealt with."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cfsql.builder.nodes import (
+    EVERYONE,
+    FALSE,
+    TRUE,
+    ZERO,
+    Key,
+    Keyword,
+    Node,
+    add,
+    both,
+    combine,
+    either,
+    is_finite,
+    is_in,
+    negation,
+    only,
+)
+from cfsql.data.design import SAMPLE, Design, count_rows
+from cfsql.data.stack import CHANGED, Stack
+from cfsql.data.variables import UNKNOWN, Factor, Variable
+from cfsql.engines.rows import Rows
+from cfsql.errors import DataError, SpecificationError, count
+from cfsql.notes import Notes
+
+MISSING_RULES = ("error", "drop", "indicator")
+MOST_GROUPS = 1_000
+
+
+@dataclass
+class Needs:
+    """The samples in which each variable must have a value."""
+
+    samples: dict[Variable, set[int]] = field(default_factory=dict)
+    # An indicator can stand in for a missing covariate, and not for these.
+    indispensable: set[Variable] = field(default_factory=set)
+
+    def add(self, variable: Variable, samples: Iterable[int], covariate: bool = False) -> None:
+        self.samples.setdefault(variable, set()).update(samples)
+        if not covariate:
+            self.indispensable.add(variable)
+
+
+def is_present(variable: Variable) -> Node:
+    if isinstance(variable, Factor):
+        missing = Keyword(str(variable.missing_code))
+        return combine("code >= 0 AND code < missing", code=variable.node, missing=missing)
+    return is_finite(variable.node)
+
+
+def key_of(factors: Sequence[Factor], parts: Iterable[tuple[int, ...]]) -> Key:
+    """The partition by some factors, which occur in these combinations."""
+    if not factors:
+        return EVERYONE
+    if len(factors) == 1:  # the code is then the position
+        parts = [(code,) for code in range(factors[0].missing_code + 1)]
+    key: Key = Key(tuple(factor.node for factor in factors), tuple(sorted(set(parts))))
+    return key
+
+
+def describe_part(factors: Sequence[Factor], part: Sequence[int]) -> str:
+    levels = [factor.level(code) for factor, code in zip(factors, part, strict=True)]
+    return " with ".join(
+        f"a missing `{factor.text}`" if level is None else f"`{factor.text}` = {level!r}"
+        for factor, level in zip(factors, levels, strict=True)
+    )
+
+
+class Cohort:
+    def __init__(
+        self,
+        design: Design,
+        needs: Needs,
+        by: Sequence[Factor],
+        missing: str,
+        notes: Notes,
+        known_rows: dict[Node, Rows],
+    ) -> None:
+        """`known_rows` is the study's store, through which questions on the same rows share work."""
+        self.design = design
+        self.stack: Stack = design.stack
+        self.by = list(by)
+        self.gaps: set[Variable] = set()
+        self._needs = needs
+        self._require_columns()
+        where = design.domain
+        if not self._take_census(where):
+            where = both(where, self._handle_missing(missing, notes))
+            self._take_census(where)
+        self.rows = known_rows.setdefault(where, Rows(self.stack.engine, "", where))
+        self.rows.table = self.stack.table
+        self.groups = key_of(by, [part for _, _, part in self._census])
+        self._require_rows()
+
+    def _require_columns(self) -> None:
+        for variable, samples in self._needs.samples.items():
+            for source in (self.stack.samples[sample] for sample in samples):
+                if source not in variable.trees:
+                    source.require(variable.text)
+
+    def _is_complete(self) -> Node:
+        """One cheap test for all variables: a sum is finite only if each of its terms is."""
+        conditions = []
+        numbers: dict[Node, list[Node]] = {}
+        for variable, samples in self._needs.samples.items():
+            elsewhere = negation(self.design.among(samples))
+            if isinstance(variable, Factor):
+                conditions.append(either(elsewhere, is_present(variable)))
+            else:
+                numbers.setdefault(elsewhere, []).append(variable.node)
+        conditions += [either(other, is_finite(add(nodes))) for other, nodes in numbers.items()]
+        return combine("x = 0", x=add(only(c, ZERO, Keyword("1")) for c in conditions))
+
+    def _take_census(self, where: Node) -> bool:
+        """Count the people by sample, arm and group. Says whether nothing needed is missing."""
+        stack = self.stack
+        arm = [stack.treatment] if stack.treatment else []
+        codes = [SAMPLE, *(factor.node for factor in [*arm, *self.by])]
+        measures = [("SUM({})", self.design.f), ("BOOL_AND({})", self._is_complete())]
+        limit = (
+            (MOST_GROUPS + 1) * len(self.design.samples) * (arm[0].missing_code + 1 if arm else 1)
+        )
+        found = Rows(stack.engine, stack.table, where).aggregate(measures, codes, limit=limit)
+        self._census: dict[tuple[int, int | None, tuple[int, ...]], float] = {
+            (row[0], row[1] if arm else None, row[1 + len(arm) : -2]): row[-2] for row in found
+        }
+        if any(UNKNOWN in row[:-2] for row in found):
+            raise DataError(CHANGED)
+        if len({part for _, _, part in self._census}) > MOST_GROUPS:
+            raise SpecificationError(f"`by` makes over {MOST_GROUPS:,} groups. Use fewer columns.")
+        return all(row[-1] for row in found)
+
+    def _handle_missing(self, rule: str, notes: Notes) -> Node:
+        """Raise, or note what is missing. Gives the condition that the analysed rows meet."""
+        design, stack = self.design, self.stack
+        absent = {
+            variable: both(design.among(samples), negation(is_present(variable)))
+            for variable, samples in self._needs.samples.items()
+        }
+        factors = [variable for variable in absent if isinstance(variable, Factor)]
+        unknown = either(*[is_in(factor.node, [UNKNOWN]) for factor in factors])
+        rows = Rows(stack.engine, stack.table, design.domain)
+        counts = count_rows(rows, [unknown, *absent.values()])
+        if any(found[1] for found in counts.values()):
+            raise DataError(CHANGED)
+        faults = {}
+        for at, variable in enumerate(absent, start=2):
+            places = [
+                count(n[at], f"{stack.label(s)} row") for s, n in sorted(counts.items()) if n[at]
+            ]
+            if places:
+                what = "missing" if isinstance(variable, Factor) else "missing, NaN or infinite"
+                faults[variable] = f"`{variable.text}` is {what} in {' and '.join(places)}."
+        lost = [v for v in faults if rule == "error" or v in self._needs.indispensable]
+        if lost and rule != "drop":
+            remedy = "Pass `missing='drop'` to leave those rows out"
+            if not self._needs.indispensable & set(lost):
+                remedy += " or `missing='indicator'` to keep them"
+            raise DataError(f"{' '.join(faults[v] for v in lost)} {remedy}, or fill the values in.")
+        if rule != "drop":
+            self.gaps = set(faults)
+            notes.add(*[f"{fault} An indicator stands in for it." for fault in faults.values()])
+            return TRUE
+        incomplete = either(*[absent[variable] for variable in faults])
+        notes.add(*faults.values())
+        for sample, (total, dropped) in sorted(count_rows(rows, [incomplete]).items()):
+            if dropped:
+                notes.add(f"Dropped {dropped:,} of {count(total, f'{stack.label(sample)} row')}.")
+        return negation(incomplete)
+
+    def _require_rows(self) -> None:
+        for sample in self.design.samples:
+            if not self.people([sample]):
+                part = "rows" if self.stack.test is None else "test rows"
+                raise DataError(
+                    f"The {self.stack.label(sample)} sample has 0 {part} to analyse. Check its "
+                    "data, and any `where`, `source`, `split`, `missing` or weights of 0."
+                )
+
+    def people(self, samples: Iterable[int], arm: int | None = None) -> Counter[int]:
+        """The number of people in each group, by its position in `groups`."""
+        position = {part: index for index, part in enumerate(self.groups.parts)}
+        wanted = set(samples)
+        found: Counter[int] = Counter()
+        for (sample, own_arm, part), people in self._census.items():
+            if sample in wanted and arm in (None, own_arm):
+                found[position[part]] += round(people)
+        return found
+
+    def arms(self, sample: int) -> list[int]:
+        return sorted({arm for s, arm, _ in self._census if s == sample and arm is not None})
+
+    def having(self, samples: Iterable[int], arm: int | None = None) -> Node:
+        """Whether a row is of one of these samples and, if one is given, of this arm."""
+        samples = list(samples)
+        everyone = arm is None or all(self.arms(sample) == [arm] for sample in samples)
+        in_arm = TRUE if everyone else is_in(self.treatment.node, [arm or 0])
+        return both(self.design.among(samples), in_arm)
+
+    @property
+    def treatment(self) -> Factor:
+        assert self.stack.treatment
+        return self.stack.treatment
+
+    def is_usable(self, variable: Variable) -> Node:
+        """Where a variable has a value. For most, that is every analysed row."""
+        samples = self._needs.samples.get(variable, set())
+        present = is_present(variable) if variable in self.gaps else TRUE
+        return both(self.design.among(samples) if samples else FALSE, present)

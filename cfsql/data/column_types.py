@@ -1,0 +1,108 @@
+"""Types the columns of text files, once, from every row of every sample."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from sqlglot import exp
+
+from cfsql.builder.algebra import Tree
+from cfsql.data.delimited import Delimited
+from cfsql.data.expressions import fill
+from cfsql.data.tables import Table
+from cfsql.engines.base import Kind
+from cfsql.errors import count
+
+_NUMBER = "TRY_CAST(REPLACE(:x, ',', '.') AS DOUBLE)"
+# The first form that a value has. 1,234 may be a thousand or a decimal, so it is a form apart.
+_FORM = f"""CASE
+    WHEN :x IS NULL THEN 0
+    WHEN {_NUMBER} IS NULL THEN CASE WHEN LOWER(:x) IN ('true', 'false') THEN 1 ELSE 2 END
+    WHEN :x LIKE '%.%' THEN 3
+    WHEN :x LIKE '%,%' THEN
+        CASE WHEN REGEXP_LIKE(:x, '^[-+]?[1-9][0-9]?[0-9]?,[0-9][0-9][0-9]$') THEN 4 ELSE 5 END
+    WHEN NOT REGEXP_LIKE(:x, '^[-+]?[0-9]+$') THEN 6
+    WHEN :x LIKE '0_%' OR LENGTH(:x) > 18 THEN 7
+    ELSE 8 END"""
+_FORMS = ("missing", "boolean", "word", "point", "thousand", "comma", "exponent", "code", "whole")
+_CASTS: dict[Kind, str] = {
+    "boolean": "LOWER(:x) = 'true'",
+    "integer": "CAST(:x AS BIGINT)",
+    "number": "CAST(REPLACE(:x, ',', '.') AS DOUBLE)",
+    "text": ":x",
+}
+
+
+def settle(opened: Mapping[Table, Collection[str]]) -> dict[str, str]:
+    """Type the newly opened columns. Gives a note for each column of digits that is kept as text."""
+    columns: dict[str, list[tuple[Delimited, str, Counter[str]]]] = {}
+    for table, names in opened.items():
+        if isinstance(table, Delimited):
+            for name, forms in _census(table, [n for n in names if n not in table.typed]).items():
+                columns.setdefault(name.casefold(), []).append((table, name, forms))
+    texts = {n.casefold() for table in opened for n, kind in table.kinds.items() if kind == "text"}
+    notes = {}
+    for folded, copies in columns.items():
+        # Columns of one file that differ in letter case alone are different columns.
+        pooled = len({table for table, _, _ in copies}) == len(copies)
+        together = sum((forms for _, _, forms in copies), Counter[str]())
+        for table, name, forms in copies:
+            kind = "text" if pooled and folded in texts else _kind(together if pooled else forms)
+            doubt = _doubt(table, name, forms, together if pooled else forms)
+            if doubt:
+                kind, table.doubts[name] = "text", doubt
+            elif kind == "text" and forms["code"] and not forms["word"]:
+                notes[name] = (
+                    f"`{name}` has leading zeros or over 18 digits, so it is read as text."
+                )
+            table.kinds[name] = kind
+            table.typed[name] = fill(_CASTS[kind], x=table.text_column(name))
+    return notes
+
+
+def _select(table: Delimited, *columns: Tree) -> exp.Select:
+    return exp.select(*columns).from_(table.relation())
+
+
+def _census(table: Delimited, names: list[str]) -> dict[str, Counter[str]]:
+    if not names:
+        return {}
+    forms = [fill(_FORM, x=table.text_column(name)) for name in names]
+    query = _select(table, *[exp.Anonymous(this="histogram", expressions=[f]) for f in forms])
+    (found,) = table.engine.query(query.sql("duckdb"))
+    return {
+        name: Counter({_FORMS[form]: rows for form, rows in (counts or {}).items() if form})
+        for name, counts in zip(names, found, strict=True)
+    }
+
+
+def _kind(forms: Counter[str]) -> Kind:
+    if set(forms) == {"boolean"}:
+        return "boolean"
+    if forms["word"] or forms["boolean"]:
+        return "text"
+    if set(forms) <= {"whole", "code"} and forms:
+        return "text" if forms["code"] else "integer"
+    return "number"
+
+
+def _doubt(table: Delimited, name: str, own: Counter[str], together: Counter[str]) -> str | None:
+    """Why the column cannot be taken for a number or a factor without being told."""
+    place = f"`{name}` in {table.path.name}"
+    words = together["word"] + together["boolean"]
+    if own["word"] + own["boolean"] and words < together.total() / 2:
+        text = table.text_column(name)
+        odd = _select(table, text).where(fill(f":x IS NOT NULL AND {_NUMBER} IS NULL", x=text))
+        ((example,),) = table.engine.query(odd.limit(1).sql("duckdb"))
+        return (
+            f"{place} holds numbers, but {count(own['word'] + own['boolean'], 'row')} of text such "
+            f"as {example[:20]!r}. Mend those, convert them with `Source(columns=)`, or use "
+            f"`factor({name})` if the values are codes."
+        )
+    commas = own["comma"] + own["thousand"]
+    if not words and commas and (own["point"] or not own["comma"]):
+        return (
+            f"{place} has {count(commas, 'number')} with a comma that may mark either decimals or "
+            "thousands. Save the file without separators of thousands, or convert the column "
+            "with `Source(columns=)`."
+        )
+    return None

@@ -1,0 +1,171 @@
+"""CSV and its kin: finds the table in a text file, and reads its columns as text."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from statistics import mode
+from typing import TextIO
+
+from sqlglot import exp
+
+from cfsql.builder.algebra import Tree
+from cfsql.data.expressions import column, fill
+from cfsql.data.tables import Table, file_argument
+from cfsql.engines.base import Engine
+from cfsql.errors import DataError, EngineError, SpecificationError
+
+# Commas come last: a file with semicolons has commas on every line too, in its decimals.
+_DELIMITERS = "\t;|,"
+_LINES_SAMPLED = 100
+_MISSING = "'', '.', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null'"
+_CLEANED = f"CASE WHEN TRIM(:x) NOT IN ({_MISSING}) THEN TRIM(:x) END"
+
+
+class Delimited(Table):
+    """A text file. `column_types.settle` gives its opened columns their kinds."""
+
+    def __init__(self, engine: Engine, path: Path, encoding: str | None) -> None:
+        self.path = path
+        self._encoding = encoding
+        with self._text() as file:
+            lines = list(islice(file, _LINES_SAMPLED))
+        self._delimiter, self._skip, header = self._layout(lines)
+        super().__init__(engine, [name.strip() for name in header])
+        self._fields = [f"field_{position}" for position in range(len(header))]
+        self._opened: list[str] = []
+        self._staged: str | None = None
+        self.typed: dict[str, Tree] = {}
+        self.doubts: dict[str, str] = {}
+
+    @contextmanager
+    def _text(self) -> Iterator[TextIO]:
+        import pyarrow as pa
+
+        try:
+            with pa.input_stream(str(self.path)) as stream:
+                yield io.TextIOWrapper(stream, encoding=self._encoding or "utf-8-sig")
+        except UnicodeError:
+            raise self._not_text() from None
+        except LookupError:
+            raise SpecificationError(f"`encoding` cannot be {self._encoding!r}.") from None
+        except OSError as error:
+            raise DataError(f"{self.path.name} cannot be read: {error}") from None
+
+    def _not_text(self) -> DataError:
+        return DataError(
+            f"{self.path.name} is not {self._encoding or 'UTF-8'} text. Name its encoding, as in "
+            "`cfsql.Source(path, encoding='cp1252')` or `encoding='utf-16'`."
+        )
+
+    def _layout(self, lines: list[str]) -> tuple[str, int, list[str]]:
+        """The delimiter, the number of lines up to the first row of data, and the header."""
+        if any("\0" in line for line in lines):
+            raise self._not_text()
+        for delimiter in _DELIMITERS:
+            reader = csv.reader(lines, delimiter=delimiter)
+            try:
+                rows = [(row, reader.line_num) for row in reader if "".join(row).strip()]
+            except csv.Error:
+                continue
+            if not rows:
+                break
+            width = mode(len(row) for row, _ in reversed(rows))
+            if width > 1 or delimiter == _DELIMITERS[-1]:
+                # A title above the header fills few cells.
+                full = (r for r in rows if sum(bool(cell.strip()) for cell in r[0]) > width / 2)
+                header, line = next(full, rows[0])
+                return delimiter, line, header
+        raise DataError(f"{self.path.name} holds no table.")
+
+    def _cleaned(self, path: Path, encoding: str | None) -> exp.Select:
+        """The opened columns, trimmed, with NULL for the usual marks of a missing value."""
+        options = {
+            "columns": dict.fromkeys(self._fields, "VARCHAR"),
+            "delim": self._delimiter,
+            "skip": self._skip,
+            "quote": '"',
+            "escape": '"',
+            "header": False,
+            "auto_detect": False,
+            "hive_partitioning": False,
+        } | ({"encoding": encoding} if encoding else {})
+        arguments = [exp.EQ(this=exp.var(k), expression=_option(v)) for k, v in options.items()]
+        reader = exp.Anonymous(this="read_csv", expressions=[file_argument(path), *arguments])
+        fields = [exp.column(name) for name in self._fields]
+        columns = [
+            exp.alias_(fill(_CLEANED, x=fields[self.names.index(n)]), self.physical[n], quoted=True)
+            for n in self._opened
+        ]
+        filled = fill("TRIM(:x) <> ''", x=exp.Concat(expressions=fields, coalesce=True))
+        return exp.select(*columns).from_(exp.Table(this=reader)).where(filled)
+
+    def open(self, names: Collection[str]) -> None:
+        if self._staged and set(names) <= set(self._opened):
+            return
+        before = self._opened
+        self._opened = list(dict.fromkeys([*before, *names])) or self.names[:1]
+        try:
+            staged = self._stage()
+        except BaseException:
+            self._opened = before
+            raise
+        if self._staged:
+            self.engine.drop(self._staged)
+        self._staged = staged
+
+    def _stage(self) -> str:
+        with tempfile.TemporaryDirectory(prefix="cfsql-") as folder:
+            path = self.path
+            if self._encoding:
+                path = Path(folder, "utf8.csv")
+                with self._text() as file, path.open("w", encoding="utf-8") as copy:
+                    shutil.copyfileobj(file, copy)
+            try:
+                return self.engine.materialise("text", self._cleaned(path, None).sql("duckdb"))
+            except EngineError as error:
+                raise self._unreadable(error) from None
+
+    def _unreadable(self, error: EngineError) -> DataError:
+        with self._text() as file:
+            while file.read(2**20):  # raises if the cause is the encoding
+                pass
+        if line := re.search(r"Line: (\d+)", str(error)):
+            return DataError(
+                f"Line {line[1]} of {self.path.name} does not have the header's "
+                f"{len(self.names)} fields. Mend or remove it; a footer must go too."
+            )
+        return DataError(f"{self.path.name} cannot be read as a table. {error}")
+
+    def text_column(self, name: str) -> Tree:
+        return column(self.physical[name])
+
+    def column(self, name: str) -> Tree:
+        return self.typed[name].copy()
+
+    def require_clear(self, name: str) -> None:
+        if name in self.doubts:
+            raise DataError(self.doubts[name])
+
+    def relation(self, script: bool = False) -> Tree:
+        if script:
+            return self._cleaned(self.path, self._encoding).subquery("file")
+        assert self._staged
+        return exp.table_(self._staged)
+
+
+def _option(value: object) -> Tree:
+    if isinstance(value, dict):
+        pairs = [
+            exp.PropertyEQ(this=exp.to_identifier(k), expression=_option(v))
+            for k, v in value.items()
+        ]
+        return exp.Struct(expressions=pairs)
+    return exp.convert(value)

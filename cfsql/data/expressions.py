@@ -1,0 +1,169 @@
+"""Users' text as SQL trees: parsed, confined to one row, and made to mean one thing everywhere."""
+
+from collections.abc import Callable, Collection
+from functools import lru_cache
+
+import sqlglot
+from sqlglot import exp
+
+from cfsql.builder.algebra import Tree
+from cfsql.engines.base import Kind
+from cfsql.errors import SpecificationError, suggestion
+
+_ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Pow, exp.Neg)
+_NOT_OF_ONE_ROW = (exp.Query, exp.Table, exp.AggFunc, exp.Window, exp.Star, exp.Columns, exp.Rand)
+_NOT_A_VALUE = (exp.Alias, exp.Tuple, exp.Placeholder, exp.Parameter)
+
+
+def column(name: str) -> exp.Column:
+    return exp.Column(this=exp.Identifier(this=name, quoted=True))
+
+
+def name_of(reference: exp.Column) -> str:
+    """A column's name, which may hold dots, as R's do."""
+    return ".".join(part.name for part in reference.parts)
+
+
+def find_name(name: str, names: Collection[str]) -> str | None:
+    """The name itself or, failing that, the only one that differs in letter case alone."""
+    if name in names:
+        return name
+    alike = [other for other in names if other.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def parse(text: object, names: Collection[str]) -> Tree:
+    """A column's name is that column; any other text is an expression. Do not change the tree."""
+    if not isinstance(text, str):
+        raise SpecificationError(
+            f"Expected a column's name or a SQL expression, and got a {type(text).__name__}."
+        )
+    if name := find_name(text, names):
+        return column(name)
+    tree = _parse(text)
+    if tree is None:
+        raise SpecificationError(
+            f"`{text}` is neither a column nor one SQL expression. {suggestion(text, names)}"
+        )
+    if tree.find(*_NOT_OF_ONE_ROW):
+        raise SpecificationError(
+            f"`{text}` must depend on one row alone: no subquery, aggregate, window or random "
+            "number. Compute it in the data first."
+        )
+    return tree
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> Tree | None:
+    try:
+        statements = sqlglot.parse(text, dialect="duckdb")
+    except sqlglot.errors.SqlglotError:
+        return None
+    tree = statements[0] if len(statements) == 1 else None
+    if not isinstance(tree, exp.Condition | exp.Query) or isinstance(tree, _NOT_A_VALUE):
+        return None
+    for node in tree.walk():
+        node.comments = None
+    return tree
+
+
+def spelled(text: str, names: Collection[str]) -> Tree:
+    """A text's tree, with each column spelled as the data spell it."""
+
+    def place(node: Tree) -> Tree:
+        if not isinstance(node, exp.Column):
+            return node
+        return column(find_name(name_of(node), names) or name_of(node))
+
+    return parse(text, names).transform(place).unnest()
+
+
+def columns_of(text: str, names: Collection[str]) -> set[str]:
+    return {found.name for found in spelled(text, names).find_all(exp.Column)}
+
+
+def with_treatment(text: str, treatment: str, level: object, names: Collection[str]) -> str:
+    """The text with a level wherever it has the treatment."""
+    own = spelled(treatment, names)
+    value = as_double(literal(level), "boolean") if isinstance(level, bool) else literal(level)
+
+    def place(node: Tree) -> Tree:
+        if node != own:
+            return node
+        return value.copy() if in_arithmetic(node) else literal(level)
+
+    fixed = spelled(text, names).transform(place).sql("duckdb")
+    if columns_of(treatment, names) <= columns_of(fixed, names):
+        raise SpecificationError(
+            f"`{text}` reads the treatment's columns, and not as `{treatment}`, so it cannot be set "
+            "to an arm. Write the treatment in the term just as in `treatment=`."
+        )
+    return fixed
+
+
+def as_double(tree: Tree, kind: Kind) -> Tree:
+    if kind == "boolean":
+        tree = exp.Cast(this=tree, to=exp.DataType(this=exp.DType.INT))
+    return exp.Cast(this=tree, to=exp.DataType(this=exp.DType.DOUBLE))
+
+
+def as_text(tree: Tree) -> Tree:
+    return exp.Cast(this=tree, to=exp.DataType(this=exp.DType.TEXT))
+
+
+def literal(value: object) -> Tree:
+    """A level, as SQL."""
+    if isinstance(value, float):
+        text = repr(value)
+        return as_double(exp.Literal.number(text if "e" in text else f"{text}e0"), "number")
+    return exp.convert(value)
+
+
+def fill(template: str, **trees: Tree) -> Tree:
+    """One of cfsql's own expressions, with trees in place of its `:names`."""
+
+    def place(node: Tree) -> Tree:
+        if not isinstance(node, exp.Placeholder):
+            return node
+        tree = trees[node.name].copy()
+        return exp.paren(tree, copy=False) if isinstance(tree, exp.Binary | exp.Predicate) else tree
+
+    return _template(template).transform(place)
+
+
+@lru_cache(maxsize=256)
+def _template(text: str) -> Tree:
+    return sqlglot.parse_one(text)
+
+
+def finite(tree: Tree) -> Tree:
+    """A double, with NULL for NaN and the infinities."""
+    return fill("CASE WHEN ABS(:x) < CAST('Infinity' AS DOUBLE) THEN :x END", x=tree)
+
+
+def in_arithmetic(node: Tree) -> bool:
+    parent = node.parent
+    return (
+        in_arithmetic(parent) if isinstance(parent, exp.Paren) else isinstance(parent, _ARITHMETIC)
+    )
+
+
+def portable(tree: Tree, lookup: Callable[[exp.Column], tuple[Tree, Kind | None]]) -> Tree:
+    """The tree over a sample's own columns, with its arithmetic in doubles.
+
+    So small integers do not overflow, and a condition can be multiplied.
+    """
+    copy = exp.paren(tree)
+    for node in reversed(list(copy.this.walk())):
+        counted = in_arithmetic(node)
+        if isinstance(node, exp.Column):
+            found, kind = lookup(node)
+            if counted and kind in ("integer", "number", "boolean"):
+                found = as_double(found, kind)
+            node.replace(found)
+        elif isinstance(node, exp.Literal) and node.is_number and not node.is_int:
+            node.replace(literal(float(node.this)))
+        elif counted and isinstance(node, exp.Predicate | exp.Connector | exp.Not):
+            node.replace(as_double(node.copy(), "boolean"))
+    result: Tree = copy.this.pop()
+    return result

@@ -1,0 +1,30 @@
+"""`Source`: one sample, with its own filter, column names and design."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+
+DESIGN_OPTIONS = ("weights", "strata", "fpc", "cluster", "frequency")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Data, filtered and harmonised.
+
+    Args:
+        data: A file, a frame, a DuckDB relation, or a table name or SELECT on the study's `con`.
+        where: A SQL condition that the rows must meet.
+        columns: New columns, as `{name: SQL expression}`. They hide columns of the same name.
+        encoding: The encoding of a text file that is not UTF-8.
+        weights, strata, fpc, cluster, frequency: This sample's design, in place of the study's.
+    """
+
+    data: object = field(repr=False)
+    _: KW_ONLY
+    where: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    encoding: str | None = None
+    weights: str | None = None
+    strata: str | None = None
+    fpc: str | None = None
+    cluster: str | None = None
+    frequency: str | None = None

@@ -1,0 +1,246 @@
+"""The stack: one snapshot of the columns that a study needs, under plain names."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from sqlglot import exp
+
+from cfsql.builder import text as sql_text
+from cfsql.builder.algebra import Tree
+from cfsql.data import expressions, split
+from cfsql.data.catalog import Catalog
+from cfsql.data.delimited import Delimited
+from cfsql.data.expressions import fill, finite
+from cfsql.data.samples import OBSERVATIONAL, SEPARATE_TARGET, TRIAL, Input
+from cfsql.data.variables import UNKNOWN, Factor, Variable, clashing_levels
+from cfsql.engines.base import Engine
+from cfsql.errors import DataError, SpecificationError, count
+
+MOST_LEVELS = 1_000
+DESIGN_COLUMNS = {
+    "weights": "w",
+    "frequency": "f",
+    "fpc": "fpc",
+    "strata": "stratum",
+    "cluster": "cluster_id",
+}
+CHANGED = "The data have changed since this study first read them. Open a new study."
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that have a part to play in every question."""
+
+    outcome: str
+    treatment: str | None
+    covariates: tuple[str, ...]
+    source: str | None
+    split: str | float | None
+    id: str | None
+    seed: int
+
+
+class Stack:
+    """Takes the snapshot at the first question, and again when a later one needs more columns."""
+
+    def __init__(self, engine: Engine, catalog: Catalog, roles: Roles) -> None:
+        self.engine = engine
+        self.catalog = catalog
+        self.roles = roles
+        self.inputs = catalog.inputs
+        self.table = ""
+        self.notes: list[str] = []
+        self._taken: list[Variable] = []
+        self.samples = {sample: one for one in self.inputs for sample in one.samples}
+        self.target = SEPARATE_TARGET if SEPARATE_TARGET in self.samples else OBSERVATIONAL
+
+    def label(self, sample: int) -> str:
+        """What messages call a sample."""
+        role = self.samples[sample].role
+        if role != "data":
+            return role
+        return "trial" if sample == TRIAL else "target" if self.roles.source else "observational"
+
+    def reads_treatment(self, text: str) -> bool:
+        treatment, names = self.roles.treatment, self.catalog.names
+        if treatment is None:
+            return False
+        return expressions.columns_of(treatment, names) <= expressions.columns_of(text, names)
+
+    def is_treatment(self, text: str) -> bool:
+        assert self.roles.treatment
+        own, other = (
+            expressions.spelled(t, self.catalog.names) for t in (self.roles.treatment, text)
+        )
+        return bool(own == other)
+
+    def begin(self, texts: Iterable[str], test_rows: bool) -> None:
+        """Start a question: forget what a failed one asked for, and open this one's columns."""
+        catalog, roles = self.catalog, self.roles
+        catalog.variables = {k: v for k, v in catalog.variables.items() if v in self._taken}
+        own = [roles.outcome, roles.treatment, roles.source, roles.id, roles.split]
+        own += [text for one in self.inputs for text in one.design.values()]
+        hashed = test_rows and isinstance(roles.split, float)
+        catalog.open(
+            [*texts, *(text for text in own if isinstance(text, str)), *roles.covariates],
+            everything=hashed and any(split.needs_contents(one, roles.id) for one in self.inputs),
+        )
+        self.sample = catalog.keep("s", self._sample)
+        self.outcome = catalog.keep("y", self._outcome)
+        self.design = {
+            option: catalog.keep(option, partial(self._design, option))
+            for option in DESIGN_COLUMNS
+            if any(option in one.design for one in self.inputs)
+        }
+        self.treatment = None
+        if roles.treatment is not None:
+            catalog.require_clear(roles.treatment)
+            self.treatment = catalog.factor(roles.treatment, "a")
+        self.test = catalog.keep("d", self._test) if test_rows and roles.split is not None else None
+
+    def _flag(self, text: str, name: str) -> Variable:
+        return self.catalog.numbers(text, name, self.catalog.written(text), yes_or_no=True)
+
+    def _sample(self) -> Variable:
+        trees = {one: exp.convert(one.samples[0]) for one in self.inputs}
+        if self.roles.source is not None:
+            template = f"CASE WHEN :x = 1 THEN 1 WHEN :x = 0 THEN 0 ELSE {UNKNOWN} END"
+            flag = self._flag(self.roles.source, "s")
+            trees = {one: fill(template, x=tree) for one, tree in flag.trees.items()}
+        return Variable(self.roles.source or "", "s", "integer", trees)
+
+    def _outcome(self) -> Variable:
+        written = self.catalog.written(self.roles.outcome)
+        written = {one: tree for one, tree in written.items() if SEPARATE_TARGET not in one.samples}
+        found = self.catalog.numbers(self.roles.outcome, "y", written, yes_or_no=True)
+        found.trees = {one: finite(tree) for one, tree in found.trees.items()}
+        return found
+
+    def _design(self, option: str) -> Variable:
+        texts = {one: one.design[option] for one in self.inputs if option in one.design}
+        written = {one: one.written(text) for one, text in texts.items()}
+        text = "` or `".join(dict.fromkeys(texts.values()))
+        if option in ("strata", "cluster"):
+            return self.catalog.labels(text, DESIGN_COLUMNS[option], written, ids=True)
+        return self.catalog.numbers(text, DESIGN_COLUMNS[option], written)
+
+    def _test(self) -> Variable:
+        roles = self.roles
+        if isinstance(roles.split, str):
+            return self._flag(roles.split, "d")
+        assert roles.split is not None
+        texts = [text for text in (roles.source, roles.outcome, roles.treatment) if text]
+        texts += sorted(roles.covariates)
+        trees = {o: split.is_test(o, roles.split, roles.seed, roles.id, texts) for o in self.inputs}
+        return Variable(roles.id or "split", "d", "number", trees)
+
+    @property
+    def keeps_excluded_rows(self) -> bool:
+        """Under a design, rows that fail `where=` stay, as their clusters and strata still count."""
+        return any(self._is_domain(one) for one in self.inputs)
+
+    def _is_domain(self, source: Input) -> bool:
+        return source.source.where is not None and bool(set(source.design) - {"frequency"})
+
+    def union(self, variables: Sequence[Variable], script: bool = False) -> exp.Query:
+        """The inputs, filtered and harmonised, one beneath another."""
+        selects = []
+        for one in self.inputs:
+            where = one.where()
+            domain = where if self._is_domain(one) else None
+            columns: list[Tree] = []
+            for variable in variables:
+                tree = variable.tree(one)
+                if domain and variable.name not in ("s", "d", *DESIGN_COLUMNS.values()):
+                    tree = fill("CASE WHEN :kept THEN :x END", kept=domain, x=tree)
+                columns.append(exp.Alias(this=tree, alias=exp.to_identifier(variable.name)))
+            if self.keeps_excluded_rows:
+                kept = fill("COALESCE(:kept, FALSE)", kept=domain) if domain else exp.true()
+                columns.append(exp.alias_(kept, "kept"))
+            select = exp.Select(expressions=columns).from_(one.table.relation(script), copy=False)
+            selects.append(select.where(where, copy=False) if where and not domain else select)
+        return exp.union(*selects, distinct=False, copy=False) if selects[1:] else selects[0]
+
+    def recipe(self) -> Callable[[], Tree]:
+        """Gives the query of today's snapshot, over the data as a user's script can reach them."""
+        return partial(self._query, self._taken, script=True)
+
+    def _query(self, variables: Sequence[Variable], script: bool = False) -> exp.Select:
+        columns: list[Tree] = [
+            exp.alias_(v.stored(), v.name, copy=False) if isinstance(v, Factor) else v.stored()
+            for v in variables
+        ]
+        columns += [exp.column("kept")] * self.keeps_excluded_rows
+        inputs = self.union(variables, script).subquery("inputs", copy=False)
+        return exp.Select(expressions=columns).from_(inputs, copy=False)
+
+    def find_levels(self) -> None:
+        """Learn the levels of all the new factors, in one pass."""
+        variables = self.catalog.variables.values()
+        factors = [v for v in variables if isinstance(v, Factor) and v.levels is None]
+        if not factors:
+            return
+        names = [factor.name for factor in factors]
+        limit = (MOST_LEVELS + 2) * len(factors)
+        query = sql_text.distinct(self.union(factors).sql(self.engine.dialect), names, limit)
+        found = self.engine.query(query)
+        levels = [[row[at] for row in found if row[at] is not None] for at in range(len(factors))]
+        for factor, values in zip(factors, levels, strict=True):
+            if len(values) > MOST_LEVELS:
+                raise SpecificationError(
+                    f"`{factor.text}` has over {MOST_LEVELS:,} levels, the most that a factor, a "
+                    "treatment or a `by` column may have. Is it an id or a measurement? Group it."
+                )
+        for factor, values in zip(factors, levels, strict=True):
+            factor.levels = sorted(values)
+
+    def require_distinct_levels(self, factor: Factor) -> None:
+        """In a text file, `Male` beside `male` is more likely a slip than two levels."""
+        clash = clashing_levels(factor.known_levels)
+        if clash and any(isinstance(one.table, Delimited) for one in factor.trees):
+            raise DataError(
+                f"`{factor.text}` has both {clash[0]!r} and {clash[1]!r}. Use `lower({factor.text})` "
+                f"if they are one level, or `factor({factor.text})` if they are two."
+            )
+
+    def snapshot(self) -> None:
+        variables = list(self.catalog.variables.values())
+        if variables == self._taken:
+            return
+        self.find_levels()
+        table = self.engine.materialise(
+            "stack", self._query(variables).sql(self.engine.dialect, copy=False)
+        )
+        if not self.table:
+            self.notes = [note for one in self.inputs for note in self._filter_notes(one)]
+        elif self._is_same(self.table, table):
+            self.engine.drop(self.table)
+        else:
+            self.engine.drop(table)
+            raise DataError(CHANGED)
+        self.table, self._taken = table, variables
+
+    def _filter_notes(self, source: Input) -> list[str]:
+        where = source.where()
+        if where is None:
+            return []
+        counts = ["COUNT(*)", "COUNT(CASE WHEN :x THEN 1 END)", "COUNT(:x)"]
+        query = exp.select(*[fill(c, x=where) for c in counts]).from_(source.table.relation())
+        ((rows, kept, decided),) = self.engine.query(query.sql(self.engine.dialect))
+        undecided = f" It is NULL for {count(rows - decided, 'row')}." if decided < rows else ""
+        return [f"`where` keeps {kept:,} of the {count(rows, 'row')} of {source.label}.{undecided}"]
+
+    def _is_same(self, old: str, new: str) -> bool:
+        """Whether two snapshots agree, so that the models fitted on one hold for the other."""
+        sums = ["COUNT(*)"]
+        for variable in self._taken:
+            sums.append(f"COUNT({variable.name})")
+            if isinstance(variable, Factor) or variable.kind == "number":
+                sums.append(f"SUM(ABS({variable.name}) * (1 + ABS(COALESCE(y, 0))))")
+        before, after = (
+            np.array(self.engine.query(sql_text.aggregate(sql_text.rows_of(table), sums)), float)
+            for table in (old, new)
+        )
+        return bool(np.allclose(before, after, rtol=1e-10, atol=0, equal_nan=True))

@@ -1,0 +1,190 @@
+"""The forms that data come in, each as a relation with named, typed columns."""
+
+from __future__ import annotations
+
+import glob
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+import polars as pl
+import sqlglot
+from sqlglot import exp
+
+from cfsql.builder.algebra import Tree
+from cfsql.data.expressions import column
+from cfsql.engines.base import Engine, Kind
+from cfsql.errors import DataError, EngineError, SpecificationError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Table(ABC):
+    """Data on an engine. `kinds` holds the columns that have been opened."""
+
+    def __init__(self, engine: Engine, names: Sequence[str]) -> None:
+        self.engine = engine
+        self.names = list(names)
+        self.kinds: dict[str, Kind] = {}
+        # SQL ignores letter case, so `x` and `X` need names of their own.
+        self.physical: dict[str, str] = {}
+        taken: set[str] = set()
+        for position, name in enumerate(names):
+            free = name and name.casefold() not in taken
+            self.physical[name] = name if free else f"{name}_column{position}"
+            taken.add(name.casefold())
+
+    def open(self, names: Collection[str]) -> None:  # noqa: B027
+        """Make these columns ready to be read, beside those that already are."""
+
+    def column(self, name: str) -> Tree:
+        return column(self.physical[name])
+
+    def require_clear(self, name: str) -> None:  # noqa: B027
+        """Refuse a column whose values leave open whether it is a number or a factor."""
+
+    @abstractmethod
+    def relation(self, script: bool = False) -> Tree:
+        """What to select from: now, or in a script that a user will run."""
+
+
+def describe(engine: Engine, relation: Tree) -> list[tuple[str, Kind]]:
+    return engine.kinds(exp.select("*").from_(relation).sql(engine.dialect))
+
+
+def file_argument(path: Path) -> Tree:
+    return exp.Literal.string(glob.escape(str(path)))
+
+
+class Stored(Table):
+    """A relation that the engine reads where it lies."""
+
+    def __init__(self, engine: Engine, relation: Tree, names: Sequence[str] | None = None) -> None:
+        found = describe(engine, relation)
+        super().__init__(engine, names or [name for name, _ in found])
+        self._relation = relation
+        self.physical = {name: own for name, (own, _) in zip(self.names, found, strict=True)}
+        self.kinds = {name: kind for name, (_, kind) in zip(self.names, found, strict=True)}
+
+    def relation(self, script: bool = False) -> Tree:
+        return self._relation.copy()
+
+
+def parquet(engine: Engine, path: Path) -> Table:
+    options = exp.EQ(this=exp.var("hive_partitioning"), expression=exp.false())
+    reader = exp.Anonymous(this="read_parquet", expressions=[file_argument(path), options])
+    try:
+        with path.open("rb") as file:
+            return Stored(engine, exp.Table(this=reader), list(pl.read_parquet_schema(file)))
+    except (EngineError, pl.exceptions.PolarsError) as error:
+        raise DataError(f"{path.name} cannot be read as Parquet. {error}") from None
+
+
+def table_or_query(engine: Engine, text: str) -> Table:
+    """A table's name, or a SELECT, in the engine's own dialect."""
+    relation: Tree = exp.Table(this=exp.Identifier(this=text, quoted=True))
+    try:
+        statements = sqlglot.parse(text, dialect=engine.dialect)
+    except sqlglot.errors.SqlglotError:
+        statements = []
+    first = statements[0] if statements else None
+    if (
+        isinstance(first, exp.Query)
+        and not any(statements[1:])
+        and not first.find(exp.DML, exp.Into)
+    ):
+        relation = first.subquery("source")
+    elif isinstance(first, exp.Column | exp.Dot) and len(statements) == 1:
+        relation = exp.to_table(text, dialect=engine.dialect)
+    try:
+        return Stored(engine, relation)
+    except EngineError as error:
+        raise DataError(
+            f"{text!r} is not a table or one SELECT that the connection can read. {error}"
+        ) from None
+
+
+class Frame(Table):
+    """Data in this process. Only the columns that a study reads are handed to the engine."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        names: Sequence[str],
+        take: Callable[[list[str]], pa.Table],
+        script_name: str | None,
+    ) -> None:
+        super().__init__(engine, names)
+        self._take = take
+        self._script_name = script_name
+        self._loaded: str | None = None
+
+    def open(self, names: Collection[str]) -> None:
+        if self._loaded and set(names) <= set(self.kinds):
+            return
+        wanted = [name for name in self.names if name in names or name in self.kinds]
+        wanted = wanted or self.names[:1]
+        frame = self._take(wanted).rename_columns([self.physical[name] for name in wanted])
+        # An earlier copy stays, as the scripts of earlier results may read it.
+        self._loaded = self.engine.load("frame", frame)
+        found = describe(self.engine, self.relation())
+        self.kinds = {name: kind for name, (_, kind) in zip(wanted, found, strict=True)}
+
+    def relation(self, script: bool = False) -> Tree:
+        assert self._loaded
+        return exp.table_((script and self._script_name) or self._loaded)
+
+
+def frame(engine: Engine, data: Any, script_name: str | None) -> Table:
+    """A Polars, pandas or Arrow frame, or a DuckDB relation."""
+    take: Callable[[list[str]], pa.Table]
+    if isinstance(data, duckdb.DuckDBPyRelation):
+        names = data.columns
+        take = lambda wanted: _from_relation(data, wanted)  # noqa: E731
+    elif isinstance(data, pl.DataFrame | pl.LazyFrame):
+        lazy = data.clone().lazy()
+        names = lazy.collect_schema().names()
+        take = lambda wanted: _from_polars(lazy, [names.index(n) for n in wanted])  # noqa: E731
+    elif type(data).__module__.startswith("pandas") and hasattr(data, "columns"):
+        names = [str(name) for name in data.columns]
+        own = data.copy(deep=False).set_axis(names, axis="columns")
+        take = lambda wanted: _from_pandas(own, wanted)  # noqa: E731
+    elif hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
+        import pyarrow as pa
+
+        table = pa.RecordBatchReader.from_stream(data).read_all()
+        names, take = table.column_names, table.select
+    else:
+        raise SpecificationError(
+            "Data must be a file, a Polars, pandas or Arrow frame, a DuckDB relation, or a table "
+            f"or SELECT on `con=`, and not a {type(data).__name__}."
+        )
+    return Frame(engine, names, take, script_name)
+
+
+def _from_polars(data: pl.LazyFrame, positions: list[int]) -> pa.Table:
+    return data.select(pl.nth(positions)).collect().to_arrow()
+
+
+def _from_relation(data: duckdb.DuckDBPyRelation, names: list[str]) -> pa.Table:
+    try:
+        return data.project(
+            ", ".join(column(name).sql("duckdb") for name in names)
+        ).to_arrow_table()
+    except duckdb.Error as error:
+        raise DataError(f"The relation cannot be read. {str(error).splitlines()[0]}") from None
+
+
+def _from_pandas(data: Any, names: list[str]) -> pa.Table:
+    import pyarrow as pa
+
+    arrays = []
+    for name in names:
+        try:
+            arrays.append(pa.array(data[name], from_pandas=True))
+        except (pa.ArrowException, TypeError):
+            raise DataError(f"`{name}` mixes values of several types. Give it one type.") from None
+    return pa.table(arrays, names=names)

@@ -1,0 +1,72 @@
+"""Checks of the values that have a meaning of their own: outcomes and probabilities."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cfsql.builder.nodes import Node, combine, number
+from cfsql.data.cohort import Cohort
+from cfsql.data.variables import UNKNOWN, Variable
+from cfsql.errors import DataError, count
+
+_COUNT = "COUNT(CASE WHEN {} THEN 1 END)"
+
+
+class Outcome(NamedTuple):
+    node: Node
+    is_binary: bool
+    low: float
+    high: float
+
+
+def check_outcome(cohort: Cohort, sources: Sequence[int]) -> Outcome:
+    """Whether the outcome is binary or continuous. Refuses one that might be either."""
+    stack, where = cohort.stack, cohort.having(sources)
+    text, y = stack.outcome.text, stack.outcome.node
+    measures = [("MIN({})", y), ("MAX({})", y), (_COUNT, combine("y <> 0 AND y <> 1", y=y))]
+    ((low, high, others),) = cohort.rows.aggregate(measures, where=where)
+    if not others:
+        return Outcome(y, True, low, high)
+    if low == UNKNOWN and stack.catalog.is_text(text):
+        raise DataError(
+            f"`{text}` is text other than yes and no in {count(others, 'row')}. Say which value is "
+            f"the event, as in `outcome=\"{_written(text)} = 'dead'\"`."
+        )
+    between = combine("y > low AND y < high", y=y, low=number(low), high=number(high))
+    if low < high and cohort.rows.aggregate([(_COUNT, between)], where=where) == [(0,)]:
+        raise DataError(
+            f"`{text}` takes just the two values {low:g} and {high:g}. Say which is the event, as "
+            f'in `outcome="{_written(text)} = {high:g}"`.'
+        )
+    return Outcome(y, False, low, high)
+
+
+def _written(text: str) -> str:
+    return text if text.isidentifier() else "…"
+
+
+class Probabilities(NamedTuple):
+    """How many are exactly 0 or 1, and the extremes of the rest."""
+
+    certain: int
+    lowest: float
+    highest: float
+
+
+def check_probability(cohort: Cohort, variable: Variable, what: str) -> Probabilities:
+    g = variable.node
+    inside = combine("CASE WHEN g > 0 AND g < 1 THEN g END", g=g)
+    measures = [
+        (_COUNT, combine("g < 0 OR g > 1", g=g)),
+        (_COUNT, combine("g = 0 OR g = 1", g=g)),
+        ("MIN({})", inside),
+        ("MAX({})", inside),
+    ]
+    ((outside, certain, low, high),) = cohort.rows.aggregate(
+        measures, where=cohort.is_usable(variable)
+    )
+    if outside:
+        raise DataError(
+            f"`{variable.text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. "
+            f"Rescale it with an expression, such as `{_written(variable.text)} / 100`."
+        )
+    return Probabilities(certain, low or 0.5, high or 0.5)
