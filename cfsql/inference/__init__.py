@@ -1,0 +1,1 @@
+"""Weights, masses, influence values, variances and intervals."""

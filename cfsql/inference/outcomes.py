@@ -1,0 +1,66 @@
+"""What the outcome model expects of the target's rows under one arm."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cfsql.builder.nodes import Node, apply
+from cfsql.data.terms import Term
+from cfsql.data.values import Outcome
+from cfsql.errors import SpecificationError
+from cfsql.inference.weights import Weighting
+from cfsql.nuisance.fitter import Prediction, Task
+from cfsql.nuisance.known import known_value
+from cfsql.nuisance.models import GLM, Known, Model
+
+
+@dataclass
+class Expectations:
+    weighting: Weighting
+    model: Model
+    covariates: tuple[Term, ...]
+    outcome: Outcome
+    arm: int | None
+
+    @cached_property
+    def _prediction(self) -> Prediction:
+        given, outcome = self.model.given, self.outcome
+        if isinstance(given, Known):
+            mu = known_value(self.weighting.cohort, self.model, self.arm, outcome.is_binary)
+            return Prediction(mu, mu)
+        family = "binomial" if outcome.is_binary else "gaussian"
+        if isinstance(given, GLM) and given.family:
+            family = given.family
+        if family == "binomial" and not 0 <= outcome.low <= outcome.high <= 1:
+            text = self.weighting.cohort.stack.outcome.text
+            raise SpecificationError(f"`family='binomial'` needs `{text}` to lie within [0, 1].")
+        return self._regress(self.model, "mu", "the outcome model", outcome.node, family)
+
+    @property
+    def mu(self) -> Node:
+        return self._prediction.node
+
+    @cached_property
+    def residual_variance(self) -> Node:
+        """One for the arm or, under a saturated model, one for each cell."""
+        squares = apply("losses/squared", "loss", y=self.outcome.node, g=self.mu)
+        rows = self.weighting.source(self.arm).where
+        return self.weighting.fitter.mean(squares, rows, self._prediction.cells)
+
+    def of_loss(self, loss: Node) -> Node:
+        """The expectation of any loss, by regressing it as the outcome is regressed."""
+        model = self.model
+        if isinstance(model.given, Known):
+            model = replace(model, given=GLM(), terms=self.covariates, is_default=True)
+        return self._regress(model, "expected_loss", "the model of the loss", loss, "gaussian").node
+
+    def _regress(
+        self, model: Model, name: str, what: str, response: Node, family: str
+    ) -> Prediction:
+        weighting = self.weighting
+        pooled = weighting.fitter.is_pooled(model)
+        arm = None if pooled else self.arm
+        if arm is not None:
+            what += f" of arm {weighting.cohort.treatment.level(arm)!r}"
+        size = weighting.cohort.people(weighting.setting.sources, arm).total()
+        task = Task(name, what, response, weighting.source(arm), size, family)
+        return weighting.fitter.predict(model, task, weighting.target, self.arm if pooled else None)

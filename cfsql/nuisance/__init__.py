@@ -1,0 +1,1 @@
+"""Models of the outcome, the treatment and membership of a sample."""

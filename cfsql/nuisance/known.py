@@ -1,0 +1,60 @@
+"""The values of a `Known` model, for one arm."""
+
+import math
+from collections.abc import Mapping
+
+from cfsql.builder.nodes import ONE, Node, combine, number, only
+from cfsql.data.arms import find_arm
+from cfsql.data.cohort import Cohort
+from cfsql.data.values import check_probability
+from cfsql.errors import SpecificationError
+from cfsql.nuisance.models import Known, Model
+
+
+def _node(cohort: Cohort, model: Model, value: float | str, is_probability: bool) -> Node:
+    if not isinstance(value, str):
+        if is_probability and not 0 <= value <= 1:
+            raise SpecificationError(f"`{model.option}` is a risk, and cannot be {value!r}.")
+        return number(value)
+    variable = cohort.stack.catalog.number(value)
+    if is_probability:
+        check_probability(cohort, variable, f"the probability of `{model.option}`")
+    return only(cohort.is_usable(variable), variable.node, number(0.5))
+
+
+def _by_arm(cohort: Cohort, model: Model) -> dict[int, float | str] | None:
+    assert isinstance(model.given, Known)
+    value = model.given.value
+    if not isinstance(value, Mapping):
+        return None
+    if cohort.stack.treatment is None or model.option == "selection_model":
+        raise SpecificationError(f"`{model.option}` has no arms. Give `Known` a single value.")
+    return {find_arm(cohort.treatment, level, model.option): v for level, v in value.items()}
+
+
+def known_value(cohort: Cohort, model: Model, arm: int | None, is_probability: bool) -> Node:
+    values = _by_arm(cohort, model)
+    if values is None:
+        return _node(cohort, model, model.known_values[0], is_probability)
+    assert arm is not None
+    if arm not in values:
+        level = cohort.treatment.level(arm)
+        raise SpecificationError(f"`{model.option}` has no known value for the arm {level!r}.")
+    return _node(cohort, model, values[arm], is_probability)
+
+
+def known_chance(cohort: Cohort, model: Model, arm: int, arms: list[int], treated: object) -> Node:
+    """The chance of an arm, in a sample that has `arms`."""
+    if _by_arm(cohort, model) is not None:
+        return known_value(cohort, model, arm, is_probability=True)
+    (value,) = model.known_values
+    if not isinstance(value, str) and math.isclose(value * len(arms), 1):
+        return number(value)
+    if len(arms) > 2:
+        raise SpecificationError(
+            f"With {len(arms)} arms, give `Known` each arm's chance, as `{{level: chance}}`."
+        )
+    chance = known_value(cohort, model, arm, is_probability=True)
+    if arm == find_arm(cohort.treatment, treated, "treated"):
+        return chance
+    return combine("a - b", a=ONE, b=chance)

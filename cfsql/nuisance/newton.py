@@ -1,0 +1,146 @@
+"""Newton's method for a regression, on whatever supplies its passes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cfsql.builder.nodes import Array
+from cfsql.nuisance.moments import Moments, Passes
+
+MOST_STEPS = 100
+# A column is aliased if earlier ones explain all but this share of its sum of squares.
+ALIASED = 1e-11
+# The fit has converged when a step would remove no more than this share of the loss.
+_TOLERANCE = 1e-13
+_MOST_HALVINGS = 30
+_MOST_LOG_ODDS = 36
+
+
+@dataclass
+class Solution:
+    """In terms of the centred columns. Aliased columns have the coefficient 0."""
+
+    coefficients: Array
+    inverse_information: Array
+    # For each aliased column, the combination of columns that is 0 on every fitted row.
+    aliases: dict[int, Array]
+    # Under separation, the direction in which the coefficients would go on for ever.
+    drift: Array | None
+    spreads: Array
+    is_perfect: bool
+    converged: bool
+
+
+def find_aliases(gram: Array) -> dict[int, Array]:
+    """The columns that earlier ones explain, by a Cholesky factorisation that skips them."""
+    size = len(gram)
+    scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
+    unit = gram / np.outer(scale, scale)
+    lower = np.zeros((size, size))
+    dropped = []
+    for at in range(size):
+        rest = unit[at:, at] - lower[at:, :at] @ lower[at, :at]
+        if rest[0] > ALIASED:
+            lower[at:, at] = rest / np.sqrt(rest[0])
+        else:
+            dropped.append(at)
+    if not dropped:
+        return {}
+    kept = np.delete(np.arange(size), dropped)
+    combinations = np.zeros((size, len(dropped)))
+    combinations[kept] = -np.linalg.solve(unit[np.ix_(kept, kept)], unit[np.ix_(kept, dropped)])
+    combinations[dropped, range(len(dropped))] = 1
+    return {at: combinations[:, k] * scale[at] / scale for k, at in enumerate(dropped)}
+
+
+def _inverse(information: Array, kept: Array) -> Array:
+    """The inverse for the kept columns. Directions that rounding has emptied are left alone."""
+    block = information[np.ix_(kept, kept)]
+    scale = np.sqrt(np.maximum(np.diag(block), np.finfo(float).tiny))
+    values, vectors = np.linalg.eigh(block / np.outer(scale, scale))
+    usable = values > 1e-15 * values[-1]
+    half = vectors[:, usable] / np.sqrt(values[usable]) / scale[:, None]
+    inverse = np.zeros_like(information)
+    inverse[np.ix_(kept, kept)] = half @ half.T
+    return inverse
+
+
+def _intercept_only(passes: Passes) -> Array:
+    start = np.zeros(len(passes.centre))
+    start[0] = mean = passes.mean_response
+    if passes.family == "binomial":
+        with np.errstate(divide="ignore"):
+            odds = np.log(max(mean, 0)) - np.log(max(1 - mean, 0))
+        start[0] = np.clip(odds, -_MOST_LOG_ODDS, _MOST_LOG_ODDS)
+    return start
+
+
+def _start(passes: Passes) -> Array:
+    """A subsample's fit. Its ridge keeps a column that the subsample barely sees near 0."""
+    coefficients = _intercept_only(passes)
+    pilot = passes.pilot()
+    if pilot is None:
+        return coefficients
+    now = pilot(coefficients)
+    squares = np.diag(now.information)
+    ridge = np.where(squares > 0, 2e-4 * squares, 1.0)
+    ridge[0] = 0
+    for _ in range(10):
+        gradient = now.gradient - ridge * coefficients
+        step = _inverse(now.information + np.diag(ridge), np.arange(len(ridge))) @ gradient
+        if step @ gradient < 1e-4 * now.loss:
+            return coefficients + step
+        coefficients, now = _descend(pilot, coefficients, now, step)
+    return _intercept_only(passes)
+
+
+def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[Array, Moments]:
+    """Take the step, or as much of it as does not raise the loss."""
+    noise = 1e-10 * now.loss + 1e-14 * passes.total_weight * (passes.family == "binomial")
+    for halvings in range(_MOST_HALVINGS):
+        there = start + step / 2**halvings
+        found = passes(there)
+        if found.loss <= now.loss + noise:
+            return there, found
+    return start, now
+
+
+def solve(passes: Passes) -> Solution:
+    coefficients = _start(passes)
+    now = first = passes(coefficients)
+    size = len(coefficients)
+    if not all(np.isfinite(part).all() for part in first):
+        return Solution(coefficients, np.eye(size), {}, None, np.ones(size), False, False)
+    aliases = find_aliases(first.information)
+    for at, combination in aliases.items():
+        coefficients = coefficients - coefficients[at] * combination
+    kept = np.delete(np.arange(size), list(aliases))
+    binomial = passes.family == "binomial"
+    # A gaussian response that is constant but for rounding has no loss to measure against.
+    floor = passes.total_weight * (1e-2 if binomial else 1e-15 * passes.mean_response**2)
+    tolerance = _TOLERANCE * max(first.loss, floor)
+    gain, converged = np.inf, False
+    for _ in range(MOST_STEPS):
+        inverse = _inverse(now.information, kept)
+        step = inverse @ now.gradient
+        previous, gain = gain, step @ now.gradient
+        if converged := bool(gain <= tolerance):
+            break
+        # Under separation, each step gains about 1/e of the last. Stride on once little is left.
+        if binomial and 0.3 < gain / previous < 0.45 and gain < 1e-5 * first.loss:
+            step *= min(np.log(gain / tolerance) + 1, 8)
+        before = coefficients
+        coefficients, now = _descend(passes, coefficients, now, step)
+        if coefficients is before:
+            break
+    # A last step that is long, and yet gains nothing, moves only rows that are fitted as certain.
+    drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
+    return Solution(
+        coefficients + step,
+        inverse,
+        aliases,
+        step if drifts else None,
+        np.sqrt(np.diag(first.information) / first.information[0, 0]),
+        is_perfect=bool(drifts and now.loss < 1e-9 * first.loss),
+        converged=converged,
+    )
