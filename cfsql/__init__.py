@@ -1,0 +1,33 @@
+"""What would happen under this treatment, in our population?"""
+
+from cfsql.data.source import Source
+from cfsql.errors import (
+    AnalysisWarning,
+    ConvergenceError,
+    DataError,
+    EngineError,
+    Error,
+    PositivityError,
+    SpecificationError,
+)
+from cfsql.nuisance.models import GLM, Cells, Known
+from cfsql.results import Result
+from cfsql.study import Study
+from cfsql.version import __version__
+
+__all__ = [
+    "GLM",
+    "AnalysisWarning",
+    "Cells",
+    "ConvergenceError",
+    "DataError",
+    "EngineError",
+    "Error",
+    "Known",
+    "PositivityError",
+    "Result",
+    "Source",
+    "SpecificationError",
+    "Study",
+    "__version__",
+]

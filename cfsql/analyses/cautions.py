@@ -1,0 +1,73 @@
+"""What the weights and the estimates of a question give reason to say."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsql.analyses.question import Arm, Question
+from cfsql.builder.nodes import Node, Total, apply, combine, only
+from cfsql.data.cohort import describe_part
+from cfsql.errors import count
+
+# An effective sample size is low under this number, or under this share of the arm.
+LOW_ESS, LOW_ESS_SHARE = 30, 0.1
+# Fitted weights add up to about the target, unless much of it lies beyond the source.
+LOW_REACH = 0.5
+
+
+class WeightSums(NamedTuple):
+    target: Node
+    raw: Node
+    trimmed: Node
+    capped: Node
+    ess: Node
+
+
+def weight_sums(question: Question) -> dict[Arm, WeightSums]:
+    groups, f = question.cohort.groups, question.cohort.design.f
+    sums = {}
+    for arm, (raw, trimmed) in question.weights.items():
+        capped = raw if trimmed is raw else only(combine("a < b", a=trimmed, b=raw), f)
+        totals = [Total(node, groups) for node in (question.weighting.t, raw, trimmed, capped)]
+        ess = apply("weights/effective_size", "ess", r=trimmed, f=f, grp=groups)
+        sums[arm] = WeightSums(*totals, ess)
+    return sums
+
+
+def in_groups(question: Question, groups: list[int]) -> str:
+    """Where something was seen: nothing without `by`, else the first group and a count."""
+    cohort = question.cohort
+    if not cohort.by:
+        return ""
+    more = f" and in {count(len(groups) - 1, 'other group')}" if groups[1:] else ""
+    return f" where {describe_part(cohort.by, cohort.groups.parts[groups[0]])}{more}"
+
+
+def note_weights(question: Question, sums: dict[Arm, WeightSums]) -> None:
+    cohort, notes, choices = question.cohort, question.notes, question.choices
+    for arm, nodes in sums.items():
+        target, raw, trimmed, capped, ess = (cohort.rows.value(node) for node in nodes)
+        source = question.weighting.source(arm).plural
+        people = cohort.people(question.setting.sources, arm)
+        if choices.trim or choices.trim_quantile:
+            notes.add(
+                f"Trimming capped {capped.sum():,.0f} of the {people.total():,} {source}, and "
+                f"removed {1 - trimmed.sum() / raw.sum():.1%} of their weight."
+            )
+        if nodes.raw is nodes.target:
+            continue
+        low = [g for g in question.groups if not ess[g] >= max(LOW_ESS, LOW_ESS_SHARE * people[g])]
+        if low:
+            low.sort(key=lambda group: ess[group])
+            notes.warn(
+                f"The effective sample size is low{in_groups(question, low)}: the "
+                f"{people[low[0]]:,} {source} count as {np.nan_to_num(ess[low[0]]):,.1f}. The "
+                "estimate rests on few people, and its interval may be too narrow. Restrict the "
+                "target with `where=`, use fewer terms, or cap the weights with `trim=`."
+            )
+        is_fitted = not any(model.known_values for model in question.weighting.adjusting_models())
+        if is_fitted and raw.sum() < LOW_REACH * target.sum():
+            notes.warn(
+                f"The weights of the {source} add up to {raw.sum() / target.sum():.0%} of the "
+                "target. Much of the target is unlike them, so the estimate extrapolates."
+            )

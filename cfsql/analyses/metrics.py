@@ -1,0 +1,155 @@
+"""The metrics of `evaluate`. A new one is a file in sql/metrics and a line in `METRICS`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from sqlglot import exp
+
+from cfsql.analyses.options import several
+from cfsql.builder.formulas import Formula, formula
+from cfsql.builder.nodes import ONE, ZERO, Node, Partner, Running, apply, bind, combine, number
+from cfsql.data import expressions
+from cfsql.errors import SpecificationError, suggestion
+from cfsql.inference.estimates import Estimand
+from cfsql.inference.intervals import Scale
+from cfsql.inference.masses import Masses
+
+
+class Metric(NamedTuple):
+    scale: Scale
+    # Whether it needs cases, and non-cases, to be defined.
+    needs: tuple[str, ...] = ()
+
+
+METRICS = {
+    "mean": Metric("logit"),
+    "mse": Metric("logit"),
+    "mae": Metric("logit"),
+    "log_loss": Metric("linear"),
+    "scaled_brier": Metric("linear", ("cases", "non-cases")),
+    "auc": Metric("logit", ("cases", "non-cases")),
+    "sensitivity": Metric("logit", ("cases",)),
+    "specificity": Metric("logit", ("non-cases",)),
+    "ppv": Metric("logit"),
+    "npv": Metric("logit"),
+    "net_benefit": Metric("linear"),
+    "oe_ratio": Metric("log"),
+}
+CONTINUOUS = ("mean", "mse", "mae", "scaled_brier", "oe_ratio")
+
+
+def _names(source: Formula) -> set[str]:
+    """The columns that a formula reads, inside its sums or outside."""
+    inner = {name for summand, _ in source.totals.values() for name in summand.inputs}
+    return set(source.inputs) - set(source.totals) | inner
+
+
+def has_threshold(metric: str | Formula) -> bool:
+    return isinstance(metric, str) and "threshold" in _names(formula(f"metrics/{metric}", metric))
+
+
+def read_metrics(given: object) -> dict[str, str | Formula]:
+    """By the name that results show: a built-in metric, or a user's loss."""
+    metrics: dict[str, str | Formula] = {}
+    for item in several("metrics", given):
+        for name, text in item.items() if isinstance(item, Mapping) else [(item, item)]:
+            is_built_in = isinstance(text, str) and text in METRICS
+            metrics[str(name)] = text if is_built_in else _loss(text)
+    return metrics
+
+
+def _loss(text: object) -> Formula:
+    if not isinstance(text, str) or text.isidentifier():
+        raise SpecificationError(f"There is no metric {text!r}. {suggestion(text, METRICS)}")
+    tree = expressions.spelled(text, ("y", "g"))
+    is_text = any(found.is_string for found in tree.find_all(exp.Literal))
+    if is_text or not set() < expressions.columns_of(text, ("y", "g")) <= {"y", "g"}:
+        raise SpecificationError(
+            f"The loss `{text}` must be arithmetic on `y`, the outcome, and `g`, the prediction."
+        )
+    tree = expressions.portable(tree, lambda found: (exp.column(found.name), None))
+    if isinstance(tree, exp.Predicate | exp.Connector | exp.Not):
+        tree = expressions.as_double(tree, "boolean")
+    return Formula(expressions.as_double(tree, "number"))
+
+
+def mean_of(masses: Masses, mass: Node | None = None) -> Node:
+    return apply("metrics/mean", "mean", m1=mass or masses.m1, t=masses.t, grp=masses.groups)
+
+
+@dataclass
+class Performance:
+    """The metrics of one prediction in one pseudo-population."""
+
+    masses: Masses
+    g: Node
+    normalized: bool
+
+    def estimand(self, metric: str | Formula, threshold: float | None) -> Estimand:
+        if not self.masses.expectations.outcome.is_binary:
+            return Estimand(self._continuous(metric), "log" if metric == "oe_ratio" else "linear")
+        if isinstance(metric, Formula):
+            case, non_case = (bind(metric, {"y": y, "g": self.g}) for y in (ONE, ZERO))
+            return Estimand(self._binary("loss", case_loss=case, non_case_loss=non_case))
+        scale, needs = METRICS[metric]
+        mean = mean_of(self.masses)
+        shares = {"cases": mean, "non-cases": combine("1 - mean", mean=mean)}
+        node = self._binary(metric, threshold=number(threshold or 0))
+        return Estimand(node, scale, shares=tuple(shares[need] for need in needs))
+
+    def _binary(self, metric: str, **given: Node) -> Node:
+        source = formula(f"metrics/{metric}", metric)
+        values = self._columns | given
+        for name in _names(source) - set(values):
+            values[name] = self._binary(name) if name in METRICS else self._partner(name)
+        return bind(source, values)
+
+    @cached_property
+    def _columns(self) -> dict[str, Node]:
+        masses = self.masses
+        return {"m1": masses.m1, "m0": masses.m0, "t": masses.t, "g": self.g, "grp": masses.groups}
+
+    def _partner(self, name: str) -> Node:
+        masses = self.masses
+        below1, below0 = (
+            Running("below", m, self.g, masses.groups) for m in (masses.m1, masses.m0)
+        )
+        values = self._columns | {"below1": below1, "below0": below0, "f": masses.f}
+        partner: Node = Partner(apply("metrics/pairs", name, **values))
+        return partner
+
+    def _continuous(self, metric: str | Formula) -> Node:
+        masses = self.masses
+        if metric == "mean":
+            return mean_of(masses)
+        if metric == "oe_ratio":
+            return apply(
+                "metrics/oe_ratio", metric, m1=masses.m1, t=masses.t, g=self.g, grp=masses.groups
+            )
+        if metric == "mse":
+            return self._squared_error(self.g)
+        if metric == "scaled_brier":
+            return self._r_squared()
+        source = formula("losses/absolute", "loss") if isinstance(metric, str) else metric
+        loss = bind(source, {"y": masses.y, "g": self.g})
+        return mean_of(masses, masses.of_value(loss, lambda: masses.expectations.of_loss(loss)))
+
+    def _squared_error(self, g: Node) -> Node:
+        masses, model = self.masses, self.masses.expectations
+
+        def expected() -> Node:
+            variance = model.residual_variance
+            return apply("losses/squared", "expected", mu=model.mu, g=g, residual_variance=variance)
+
+        loss = apply("losses/squared", "loss", y=masses.y, g=g)
+        return mean_of(masses, masses.of_value(loss, expected))
+
+    def _r_squared(self) -> Node:
+        # An origin within the outcome's range keeps a large mean from costing digits.
+        outcome = self.masses.expectations.outcome
+        origin = number((outcome.low + outcome.high) / 2 if self.normalized else 0)
+        mse = self._squared_error(self.g)
+        values = {"squares": self._squared_error(origin), "mean": mean_of(self.masses)}
+        return apply("metrics/scaled_brier", "r_squared", origin=origin, mse=mse, **values)
