@@ -10,6 +10,7 @@ from cfsql.analyses.question import Arm, Question
 from cfsql.analyses.specification import Specification
 from cfsql.builder.formulas import Formula
 from cfsql.builder.nodes import ONE, TRUE, ZERO, apply, bind, both, combine, is_finite, only
+from cfsql.engines.rows import SUM
 from cfsql.errors import DataError, SpecificationError, count, listing
 from cfsql.inference.estimates import Estimand
 from cfsql.results import Result
@@ -177,7 +178,7 @@ def _require_finite_loss(question: Question, name: str, loss: Formula) -> None:
     rows = TRUE if outcome.is_binary else cohort.having(question.setting.sources)
     for text, score in question.scores.items():
         finite = both(*[is_finite(bind(loss, {"y": y, "g": score.node})) for y in outcomes])
-        ((bad,),) = cohort.rows.aggregate([("SUM({})", only(finite, ZERO, ONE))], where=rows)
+        ((bad,),) = cohort.rows.aggregate([(SUM, only(finite, ZERO, ONE))], where=rows)
         if bad:
             raise DataError(
                 f"The loss {name!r} of `{text}` is missing or infinite in {count(bad, 'row')}. "

@@ -1,4 +1,4 @@
-"""Simplifies, differentiates and computes the arithmetic of a SQL expression.
+"""Simplifies and differentiates the arithmetic of a SQL expression.
 
 Standard errors need the slope of every formula. Taking slopes from the formula itself means that
 `sql/` states each one once, and that an estimate and its error cannot drift apart.
@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from sqlglot import exp
 
 Tree = exp.Expr
@@ -19,18 +18,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     exp.Sub: operator.sub,
     exp.Mul: operator.mul,
     exp.Div: operator.truediv,
-    exp.GT: operator.gt,
-    exp.GTE: operator.ge,
-    exp.LT: operator.lt,
-    exp.LTE: operator.le,
-    exp.EQ: operator.eq,
-    exp.And: operator.and_,
-    exp.Neg: operator.neg,
-    exp.Paren: lambda value: value,
-    exp.Abs: np.abs,
-    exp.Exp: np.exp,
-    exp.Ln: np.log,
-    exp.Nullif: lambda value, other: np.where(value == other, np.nan, value),
 }
 
 
@@ -155,22 +142,3 @@ def differentiate(tree: Tree, column: str) -> Tree:
         raise NotImplementedError(f"No rule gives the slope of {node.sql()} in {column}.")
 
     return slope(tree)
-
-
-def to_numpy(tree: Tree) -> Callable[[Mapping[str, Any]], Any]:
-    """The tree as a function of arrays, given by column name. NULL is NaN."""
-    if isinstance(tree, exp.Column):
-        return operator.itemgetter(tree.name)
-    if isinstance(tree, exp.Literal):
-        number = np.float64(tree.to_py())
-        return lambda _: number
-    if isinstance(tree, exp.Case):
-        rest = tree.copy()
-        first = rest.args["ifs"][0].pop()
-        otherwise = rest if rest.args["ifs"] else rest.args["default"]
-        function: Callable[..., Any] = np.where
-        operands = [first.this, first.args["true"], otherwise]
-    else:
-        function, operands = _OPERATORS[type(tree)], list(tree.iter_expressions())
-    parts = [to_numpy(operand) for operand in operands]
-    return lambda values: function(*[part(values) for part in parts])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import sqlglot
 from sqlglot import exp
 
-from cfsql.builder import algebra
+from cfsql.builder import algebra, vectors
 from cfsql.builder.algebra import Tree
 
 _PACKAGE = Path(__file__).parent.parent
@@ -42,8 +42,12 @@ class Formula:
         return tuple(dict.fromkeys(self.mentions))
 
     @cached_property
-    def function(self) -> Callable[[Mapping[str, Any]], Any]:
-        return algebra.to_numpy(self.tree)
+    def can_compute(self) -> bool:
+        return vectors.can_compute(self.tree)
+
+    @cached_property
+    def function(self) -> vectors.Function:
+        return vectors.to_numpy(self.tree)
 
     def given(self, constants: tuple[tuple[str, str], ...]) -> Formula:
         """The formula once some inputs are known to be 0, 1, TRUE or FALSE."""

@@ -9,6 +9,7 @@ from cfsql.builder.nodes import (
     TRUE,
     Call,
     Column,
+    Dot,
     Dummy,
     Fit,
     Held,
@@ -76,6 +77,8 @@ class Layers:
             found = node
             if node in self._known:
                 found = self.resolve(self._known[node])
+            elif isinstance(node, Dot):
+                found = self.resolve(node.as_sum())
             elif self.unwraps(node) or (isinstance(node, Key) and len(node.codes) == 1):
                 found = self.resolve(node.inputs[0])
             elif isinstance(node, Key):
@@ -181,19 +184,25 @@ def expression(node: Node, dialect: str, known: Mapping[Node, Node] | None = Non
     return _Flat(dialect, [node], known or {}).sql(node)
 
 
+def _fence(dialect: str, joins: list[str]) -> str:
+    """Keeps a planner from copying a column's expression to each use.
+
+    PostgreSQL does that with any subquery, and DuckDB with those between a join and an aggregate.
+    """
+    return " OFFSET 0" if dialect == "postgres" or (dialect == "duckdb" and joins) else ""
+
+
 def select(
     outputs: Mapping[str, Node], table: str, where: Node, dialect: str, known: Mapping[Node, Node]
 ) -> str:
     """A query for the outputs on each row. `known` stands in for totals and running sums."""
-    # Without a fence, PostgreSQL computes a subquery's column again at each use.
-    fence = " OFFSET 0" if dialect == "postgres" else ""
     plan = Layers(dialect, outputs.values(), known)
     source = table
     condition = "" if where is TRUE else f" WHERE {expression(where, dialect)}"
     for layer in plan.layers:
         added, joins = plan.project(layer)
         columns = ", ".join(layer.carried + added)
-        source = f"(SELECT {columns} FROM {' '.join([source, *joins])}{condition}{fence}) AS layer"
+        source = f"(SELECT {columns} FROM {' '.join([source, *joins])}{condition}{_fence(dialect, joins)}) AS layer"
         condition = ""
     columns = ", ".join(f"{plan.sql(node)} AS {name}" for name, node in outputs.items())
-    return f"SELECT {columns} FROM {source}{condition}{fence}"
+    return f"SELECT {columns} FROM {source}{condition}{_fence(dialect, [])}"

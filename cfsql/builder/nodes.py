@@ -327,16 +327,42 @@ class Dummy(Node, metaclass=_Interned):
         return (self.code,)
 
 
+@dataclass(frozen=True, eq=False)
+class Matrix(Node, metaclass=_Interned):
+    """Columns side by side, for engines that compute on arrays."""
+
+    columns: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Node, metaclass=_Interned):
+    """A linear predictor."""
+
+    columns: tuple[Node, ...]
+    coefficients: tuple[float, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.columns
+
+    def as_sum(self) -> Node:
+        """Term by term. All the dummies of one factor cost a single look-up."""
+        terms = []
+        factors: dict[Node, list[float]] = {}
+        for column, coefficient in zip(self.columns, self.coefficients, strict=True):
+            if coefficient and isinstance(column, Dummy) and column.size > 3:
+                factors.setdefault(column.code, [0.0] * column.size)[column.level] += coefficient
+            else:
+                terms.append(times(number(coefficient), column))
+        return add(terms + [Pick(code, tuple(values)) for code, values in factors.items()])
+
+
 def dot(columns: Sequence[Node], coefficients: Array) -> Node:
-    """A linear predictor. All the dummies of one factor cost a single look-up."""
-    terms = []
-    factors: dict[Node, list[float]] = {}
-    for column, coefficient in zip(columns, coefficients.tolist(), strict=True):
-        if isinstance(column, Dummy) and column.size > 2:
-            factors.setdefault(column.code, [0.0] * column.size)[column.level] += coefficient
-        else:
-            terms.append(times(number(coefficient), column))
-    return add(terms + [Pick(code, tuple(values)) for code, values in factors.items()])
+    return Dot(tuple(columns), tuple(coefficients.tolist()))
 
 
 def per_part(key: Key, values: Array) -> Node:

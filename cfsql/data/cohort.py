@@ -8,7 +8,6 @@ from cfsql.builder.nodes import (
     EVERYONE,
     FALSE,
     TRUE,
-    ZERO,
     Key,
     Keyword,
     Node,
@@ -19,12 +18,12 @@ from cfsql.builder.nodes import (
     is_finite,
     is_in,
     negation,
-    only,
 )
-from cfsql.data.design import SAMPLE, Design, count_rows
+from cfsql.data.design import Design, count_rows
 from cfsql.data.stack import CHANGED, Stack
 from cfsql.data.variables import UNKNOWN, Factor, Variable
-from cfsql.engines.rows import Rows
+from cfsql.engines.local import open_rows
+from cfsql.engines.rows import COUNT_IF, SUM, Rows
 from cfsql.errors import DataError, SpecificationError, count
 from cfsql.notes import Notes
 
@@ -89,11 +88,11 @@ class Cohort:
         self._needs = needs
         self._require_columns()
         where = design.domain
-        if not self._take_census(where):
+        if not self._is_complete(open_rows(self.stack.engine, self.stack.table, where)):
             where = both(where, self._handle_missing(missing, notes))
-            self._take_census(where)
-        self.rows = known_rows.setdefault(where, Rows(self.stack.engine, "", where))
+        self.rows = known_rows.setdefault(where, open_rows(self.stack.engine, "", where))
         self.rows.table = self.stack.table
+        self._census = self._take_census()
         self.groups = key_of(by, [part for _, _, part in self._census])
         self._require_rows()
 
@@ -103,37 +102,32 @@ class Cohort:
                 if source not in variable.trees:
                     source.require(variable.text)
 
-    def _is_complete(self) -> Node:
+    def _is_complete(self, rows: Rows) -> bool:
         """One cheap test for all variables: a sum is finite only if each of its terms is."""
         conditions = []
         numbers: dict[Node, list[Node]] = {}
         for variable, samples in self._needs.samples.items():
-            elsewhere = negation(self.design.among(samples))
+            needed = self.design.among(samples)
             if isinstance(variable, Factor):
-                conditions.append(either(elsewhere, is_present(variable)))
+                conditions.append((needed, is_present(variable)))
             else:
-                numbers.setdefault(elsewhere, []).append(variable.node)
-        conditions += [either(other, is_finite(add(nodes))) for other, nodes in numbers.items()]
-        return combine("x = 0", x=add(only(c, ZERO, Keyword("1")) for c in conditions))
+                numbers.setdefault(needed, []).append(variable.node)
+        conditions += [(needed, is_finite(add(nodes))) for needed, nodes in numbers.items()]
+        faults = [(COUNT_IF, both(needed, negation(present))) for needed, present in conditions]
+        return not any(rows.aggregate(faults)[0])
 
-    def _take_census(self, where: Node) -> bool:
-        """Count the people by sample, arm and group. Says whether nothing needed is missing."""
-        stack = self.stack
-        arm = [stack.treatment] if stack.treatment else []
-        codes = [SAMPLE, *(factor.node for factor in [*arm, *self.by])]
-        measures = [("SUM({})", self.design.f), ("BOOL_AND({})", self._is_complete())]
-        limit = (
+    def _take_census(self) -> dict[tuple[int, int | None, tuple[int, ...]], float]:
+        """The number of people by sample, arm and group."""
+        arm = [self.stack.treatment] if self.stack.treatment else []
+        codes = [self.design.sample, *(factor.node for factor in [*arm, *self.by])]
+        most = (
             (MOST_GROUPS + 1) * len(self.design.samples) * (arm[0].missing_code + 1 if arm else 1)
         )
-        found = Rows(stack.engine, stack.table, where).aggregate(measures, codes, limit=limit)
-        self._census: dict[tuple[int, int | None, tuple[int, ...]], float] = {
-            (row[0], row[1] if arm else None, row[1 + len(arm) : -2]): row[-2] for row in found
-        }
-        if any(UNKNOWN in row[:-2] for row in found):
-            raise DataError(CHANGED)
-        if len({part for _, _, part in self._census}) > MOST_GROUPS:
+        found = self.rows.aggregate([(SUM, self.design.f)], codes, limit=most)
+        census = {(r[0], r[1] if arm else None, r[1 + len(arm) : -1]): r[-1] for r in found}
+        if len({part for _, _, part in census}) > MOST_GROUPS:
             raise SpecificationError(f"`by` makes over {MOST_GROUPS:,} groups. Use fewer columns.")
-        return all(row[-1] for row in found)
+        return census
 
     def _handle_missing(self, rule: str, notes: Notes) -> Node:
         """Raise, or note what is missing. Gives the condition that the analysed rows meet."""

@@ -21,11 +21,10 @@ from cfsql.builder.nodes import (
 from cfsql.builder.relations import relation
 from cfsql.data.stack import DESIGN_COLUMNS, Stack
 from cfsql.data.variables import UNKNOWN
-from cfsql.engines.rows import Rows
+from cfsql.engines.rows import COUNT_IF, Rows
 from cfsql.errors import DataError, SpecificationError, count
 
 SAMPLE = Column("s")
-_COUNT = "COUNT(CASE WHEN {} THEN 1 END)"
 _WANTED = {
     "weights": ("missing, infinite or negative", "Give each a weight of 0 or more"),
     "frequency": ("missing, negative or not whole", "Use `weights=` for survey weights; mend them"),
@@ -37,7 +36,7 @@ _WANTED = {
 
 def count_rows(rows: Rows, conditions: Sequence[Node]) -> dict[int, list[int]]:
     """For each sample, its number of rows, and then how many of them meet each condition."""
-    measures = [(_COUNT, condition) for condition in (TRUE, *conditions)]
+    measures = [(COUNT_IF, condition) for condition in (TRUE, *conditions)]
     return {row[0]: list(row[1:]) for row in rows.aggregate(measures, [SAMPLE])}
 
 
@@ -54,6 +53,7 @@ class Design:
     def __init__(self, stack: Stack, samples: Sequence[int]) -> None:
         self.stack = stack
         self.samples = tuple(samples)
+        self.sample = SAMPLE if self.samples[1:] else Keyword(str(samples[0]))
         self._kept = Column("kept") if stack.keeps_excluded_rows else TRUE
         self._has = {
             option: {s for s in samples if option in self._declared(s)} for option in DESIGN_COLUMNS
@@ -132,15 +132,14 @@ class Design:
         """What places a row in the design."""
         stratum = Column("stratum") if self.has("strata", sample) else Keyword("0")
         cluster = {"cluster_id": Column("cluster_id")} if self.has("cluster", sample) else {}
-        return {"s": SAMPLE, "stratum": stratum, **cluster}
+        return {"s": self.sample, "stratum": stratum, **cluster}
 
-    def sizes(self, samples: Sequence[int], analysed: Node) -> str:
+    def sizes(self, samples: Sequence[int]) -> str:
         """A query for the number of units in each stratum of samples that share a kind of design."""
         stack, first = self.stack, samples[0]
-        frame = self.frame if self.is_declared(first) else analysed
         fpc = Column("fpc") if self.has("fpc", first) else ZERO
         columns = self.unit_columns(first) | {"fpc": fpc}
-        rows = Rows(stack.engine, stack.table, both(frame, self.among(samples)))
+        rows = Rows(stack.engine, stack.table, both(self.frame, self.among(samples)))
         if self.has("cluster", first):
             sampled = text.aggregate(rows.select(columns), ["1 AS f"], list(columns))
         else:
@@ -155,9 +154,9 @@ class Design:
         if self.has("fpc", sample):
             self._check_fpc_is_constant(sample)
         measures = ["SUM(n) - COUNT(*)"]
-        measures += [_COUNT.format(c) for c in ("n = 1 AND unsampled > 0", "unsampled < 0")]
+        measures += [COUNT_IF.format(c) for c in ("n = 1 AND unsampled > 0", "unsampled < 0")]
         ((freedom, lonely, overfull),) = stack.engine.query(
-            text.aggregate(self.sizes([sample], TRUE), measures)
+            text.aggregate(self.sizes([sample]), measures)
         )
         unit = "cluster" if self.has("cluster", sample) else "row"
         if overfull:
@@ -182,7 +181,7 @@ class Design:
         rows = Rows(stack.engine, stack.table, both(self.frame, self.among([sample])))
         query = rows.select({"stratum": self.unit_columns(sample)["stratum"], "fpc": Column("fpc")})
         spreads = text.aggregate(query, ["MAX(fpc) > MIN(fpc) AS varies"], ["stratum"])
-        ((varying,),) = stack.engine.query(text.aggregate(spreads, [_COUNT.format("varies")]))
+        ((varying,),) = stack.engine.query(text.aggregate(spreads, [COUNT_IF.format("varies")]))
         if varying:
             raise SpecificationError(
                 f"`{stack.design['fpc'].text}` (fpc) varies within {_strata(varying)}. It is the "

@@ -164,7 +164,7 @@ def _table(engine: Engine, has_con: bool, role: str, source: Source) -> Table:
     if not path.is_file():
         raise DataError(f"There is no file {os.fspath(data)!r}.")
     if name.endswith(_PARQUET_SUFFIXES):
-        return tables.parquet(engine, path)
+        return tables.Parquet(engine, path)
     return Delimited(engine, path, source.encoding)
 
 

@@ -9,7 +9,7 @@ from sqlglot import exp
 
 from cfsql.builder import text as sql_text
 from cfsql.builder.algebra import Tree
-from cfsql.data import expressions, split
+from cfsql.data import expressions, snapshot, split
 from cfsql.data.catalog import Catalog
 from cfsql.data.delimited import Delimited
 from cfsql.data.expressions import fill, finite
@@ -144,10 +144,12 @@ class Stack:
     def _is_domain(self, source: Input) -> bool:
         return source.source.where is not None and bool(set(source.design) - {"frequency"})
 
-    def union(self, variables: Sequence[Variable], script: bool = False) -> exp.Query:
+    def _union(
+        self, variables: Sequence[Variable], inputs: Sequence[Input], script: bool = False
+    ) -> exp.Query:
         """The inputs, filtered and harmonised, one beneath another."""
         selects = []
-        for one in self.inputs:
+        for one in inputs:
             where = one.where()
             domain = where if self._is_domain(one) else None
             columns: list[Tree] = []
@@ -165,16 +167,21 @@ class Stack:
 
     def recipe(self) -> Callable[[], Tree]:
         """Gives the query of today's snapshot, over the data as a user's script can reach them."""
-        return partial(self._query, self._taken, script=True)
+        return partial(self._query, self._taken, self.inputs, script=True)
 
-    def _query(self, variables: Sequence[Variable], script: bool = False) -> exp.Select:
+    def _query(
+        self, variables: Sequence[Variable], inputs: Sequence[Input], script: bool = False
+    ) -> exp.Select:
         columns: list[Tree] = [
             exp.alias_(v.stored(), v.name, copy=False) if isinstance(v, Factor) else v.stored()
             for v in variables
         ]
         columns += [exp.column("kept")] * self.keeps_excluded_rows
-        inputs = self.union(variables, script).subquery("inputs", copy=False)
-        return exp.Select(expressions=columns).from_(inputs, copy=False)
+        union = self._union(variables, inputs, script).subquery("inputs", copy=False)
+        return exp.Select(expressions=columns).from_(union, copy=False)
+
+    def _sql(self, variables: Sequence[Variable], inputs: Sequence[Input]) -> str:
+        return self._query(variables, inputs).sql(self.engine.dialect, copy=False)
 
     def find_levels(self) -> None:
         """Learn the levels of all the new factors, in one pass."""
@@ -184,7 +191,9 @@ class Stack:
             return
         names = [factor.name for factor in factors]
         limit = (MOST_LEVELS + 2) * len(factors)
-        query = sql_text.distinct(self.union(factors).sql(self.engine.dialect), names, limit)
+        query = sql_text.distinct(
+            self._union(factors, self.inputs).sql(self.engine.dialect), names, limit
+        )
         found = self.engine.query(query)
         levels = [[row[at] for row in found if row[at] is not None] for at in range(len(factors))]
         for factor, values in zip(factors, levels, strict=True):
@@ -210,9 +219,7 @@ class Stack:
         if variables == self._taken:
             return
         self.find_levels()
-        table = self.engine.materialise(
-            "stack", self._query(variables).sql(self.engine.dialect, copy=False)
-        )
+        table = snapshot.take(self.engine, self._sql, variables, self.inputs)
         if not self.table:
             self.notes = [note for one in self.inputs for note in self._filter_notes(one)]
         elif self._is_same(self.table, table):

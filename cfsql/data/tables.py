@@ -46,6 +46,10 @@ class Table(ABC):
     def require_clear(self, name: str) -> None:  # noqa: B027
         """Refuse a column whose values leave open whether it is a number or a factor."""
 
+    def lazy_frame(self) -> pl.LazyFrame | None:
+        """The opened columns under their own names, if Polars can read them in the same order."""
+        return None
+
     @abstractmethod
     def relation(self, script: bool = False) -> Tree:
         """What to select from: now, or in a script that a user will run."""
@@ -73,14 +77,20 @@ class Stored(Table):
         return self._relation.copy()
 
 
-def parquet(engine: Engine, path: Path) -> Table:
-    options = exp.EQ(this=exp.var("hive_partitioning"), expression=exp.false())
-    reader = exp.Anonymous(this="read_parquet", expressions=[file_argument(path), options])
-    try:
-        with path.open("rb") as file:
-            return Stored(engine, exp.Table(this=reader), list(pl.read_parquet_schema(file)))
-    except (EngineError, pl.exceptions.PolarsError) as error:
-        raise DataError(f"{path.name} cannot be read as Parquet. {error}") from None
+class Parquet(Stored):
+    def __init__(self, engine: Engine, path: Path) -> None:
+        self._path = path
+        options = exp.EQ(this=exp.var("hive_partitioning"), expression=exp.false())
+        reader = exp.Anonymous(this="read_parquet", expressions=[file_argument(path), options])
+        try:
+            super().__init__(
+                engine, exp.Table(this=reader), self.lazy_frame().collect_schema().names()
+            )
+        except (EngineError, pl.exceptions.PolarsError) as error:
+            raise DataError(f"{path.name} cannot be read as Parquet. {error}") from None
+
+    def lazy_frame(self) -> pl.LazyFrame:
+        return pl.scan_parquet(self._path, glob=False, hive_partitioning=False)
 
 
 def table_or_query(engine: Engine, text: str) -> Table:
@@ -121,17 +131,23 @@ class Frame(Table):
         self._take = take
         self._script_name = script_name
         self._loaded: str | None = None
+        self._frame: pa.Table = None
 
     def open(self, names: Collection[str]) -> None:
         if self._loaded and set(names) <= set(self.kinds):
             return
         wanted = [name for name in self.names if name in names or name in self.kinds]
         wanted = wanted or self.names[:1]
-        frame = self._take(wanted).rename_columns([self.physical[name] for name in wanted])
+        self._frame = self._take(wanted)
+        frame = self._frame.rename_columns([self.physical[name] for name in wanted])
         # An earlier copy stays, as the scripts of earlier results may read it.
         self._loaded = self.engine.load("frame", frame)
         found = describe(self.engine, self.relation())
         self.kinds = {name: kind for name, (_, kind) in zip(wanted, found, strict=True)}
+
+    def lazy_frame(self) -> pl.LazyFrame:
+        numbers = [name for name, kind in self.kinds.items() if kind in ("integer", "number")]
+        return pl.DataFrame(self._frame.select(numbers)).lazy()
 
     def relation(self, script: bool = False) -> Tree:
         assert self._loaded

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from cfsql.builder.nodes import Node, combine, number
 from cfsql.data.cohort import Cohort
 from cfsql.data.variables import UNKNOWN, Variable
+from cfsql.engines.rows import COUNT_IF, MAX, MIN
 from cfsql.errors import DataError, count
-
-_COUNT = "COUNT(CASE WHEN {} THEN 1 END)"
 
 
 class Outcome(NamedTuple):
@@ -22,7 +21,7 @@ def check_outcome(cohort: Cohort, sources: Sequence[int]) -> Outcome:
     """Whether the outcome is binary or continuous. Refuses one that might be either."""
     stack, where = cohort.stack, cohort.having(sources)
     text, y = stack.outcome.text, stack.outcome.node
-    measures = [("MIN({})", y), ("MAX({})", y), (_COUNT, combine("y <> 0 AND y <> 1", y=y))]
+    measures = [(MIN, y), (MAX, y), (COUNT_IF, combine("y <> 0 AND y <> 1", y=y))]
     ((low, high, others),) = cohort.rows.aggregate(measures, where=where)
     if not others:
         return Outcome(y, True, low, high)
@@ -32,7 +31,7 @@ def check_outcome(cohort: Cohort, sources: Sequence[int]) -> Outcome:
             f"the event, as in `outcome=\"{_written(text)} = 'dead'\"`."
         )
     between = combine("y > low AND y < high", y=y, low=number(low), high=number(high))
-    if low < high and cohort.rows.aggregate([(_COUNT, between)], where=where) == [(0,)]:
+    if low < high and cohort.rows.aggregate([(COUNT_IF, between)], where=where) == [(0,)]:
         raise DataError(
             f"`{text}` takes just the two values {low:g} and {high:g}. Say which is the event, as "
             f'in `outcome="{_written(text)} = {high:g}"`.'
@@ -54,12 +53,12 @@ class Probabilities(NamedTuple):
 
 def check_probability(cohort: Cohort, variable: Variable, what: str) -> Probabilities:
     g = variable.node
-    inside = combine("CASE WHEN g > 0 AND g < 1 THEN g END", g=g)
+    inside = combine("CASE WHEN g > 0 AND g < 1 THEN g ELSE 0.5 END", g=g)
     measures = [
-        (_COUNT, combine("g < 0 OR g > 1", g=g)),
-        (_COUNT, combine("g = 0 OR g = 1", g=g)),
-        ("MIN({})", inside),
-        ("MAX({})", inside),
+        (COUNT_IF, combine("g < 0 OR g > 1", g=g)),
+        (COUNT_IF, combine("g = 0 OR g = 1", g=g)),
+        (MIN, inside),
+        (MAX, inside),
     ]
     ((outside, certain, low, high),) = cohort.rows.aggregate(
         measures, where=cohort.is_usable(variable)
@@ -69,4 +68,4 @@ def check_probability(cohort: Cohort, variable: Variable, what: str) -> Probabil
             f"`{variable.text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. "
             f"Rescale it with an expression, such as `{_written(variable.text)} / 100`."
         )
-    return Probabilities(certain, low or 0.5, high or 0.5)
+    return Probabilities(certain, low, high)

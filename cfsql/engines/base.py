@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from cfsql.builder import text
-from cfsql.builder.nodes import Array
 from cfsql.builder.relations import relation
-from cfsql.engines.kernel import ONES, Crossed, Product
+from cfsql.engines.kernel import Crossed
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Kind = Literal["integer", "number", "boolean", "text", "other"]
 Row = tuple[Any, ...]
+
+ONES = "1"
+
+
+class Product(NamedTuple):
+    """The matrix of `SUM(left * right * weight)`, by column name. `ONES` is a column of ones."""
+
+    left: tuple[str, ...]
+    right: tuple[str, ...]
+    weight: str
 
 
 class Engine(ABC):
@@ -74,17 +83,11 @@ class Engine(ABC):
         for name in self.owned[::-1]:
             self.drop(name)
 
-    def in_process(self) -> LocalArrays | None:
-        """A way to read rows as arrays, if they are in this process already."""
-        return None
-
     def running_sums(self, masses: str, repeat: Mapping[str, int]) -> str:
         return relation("order/running_sums", self.dialect, {"masses": masses}, repeat)
 
-    def cross(
-        self, sql: str, products: Sequence[Product], by: Sequence[str], parts: int
-    ) -> Crossed:
-        """Sums of cross-products of a query's columns, for each of up to `parts` values of `by`."""
+    def cross(self, sql: str, products: Sequence[Product], by: Sequence[str]) -> Crossed:
+        """Sums of cross-products of a query's columns, for each value of `by`."""
         terms: dict[tuple[str, ...], int] = {}
         places = [
             [
@@ -103,15 +106,3 @@ class Engine(ABC):
 
     def _sums(self, sql: str, sums: list[str], by: Sequence[str]) -> list[Row]:
         return self.query(text.aggregate(sql, sums, by))
-
-
-class LocalArrays(ABC):
-    """The rows of an engine that runs in this process."""
-
-    @abstractmethod
-    def batches(self, sql: str, rows: int) -> Iterator[list[Array]]:
-        """The columns of a query, which has no NULL, in batches of up to so many rows."""
-
-    @abstractmethod
-    def spare_bytes(self) -> int:
-        """How much memory cached batches may take."""

@@ -6,18 +6,16 @@ import atexit
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
 import duckdb
-import numpy as np
 from sqlglot import exp
 
-from cfsql.builder.nodes import Array
-from cfsql.engines.base import Engine, Kind, LocalArrays, Row
-from cfsql.engines.kernel import Crossed, Product, count_terms, cross_batches
+from cfsql.builder import text
+from cfsql.engines.base import Engine, Kind, Row
 from cfsql.errors import EngineError
 
 if TYPE_CHECKING:
@@ -31,10 +29,9 @@ _KINDS: dict[str, Kind] = {
     "boolean": "boolean",
 }
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
-# Past this many sums, streaming the columns to BLAS beats a SUM for each.
-_MOST_SQL_SUMS = 100
-_MOST_KERNEL_PARTS = 200
-_BATCH_ROWS = 32_768
+# The share of the memory limit that a stack may take and still be held as arrays.
+HELD_SHARE = 0.2
+BATCH_ROWS = 131_072
 
 
 class _Stream:
@@ -82,7 +79,7 @@ def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
     return _open(resources)
 
 
-class DuckDB(Engine, LocalArrays):
+class DuckDB(Engine):
     dialect = "duckdb"
 
     def __init__(
@@ -94,6 +91,9 @@ class DuckDB(Engine, LocalArrays):
         super().__init__()
         self._resources = ExitStack()
         self._frames: set[str] = set()
+        self.held: dict[str, pa.Table] = {}
+        self.spare_bytes = 0.0
+        self.keeps_order = False
         self.borrowed = isinstance(con, duckdb.DuckDBPyConnection)
         if isinstance(con, duckdb.DuckDBPyConnection):
             self.connection = con
@@ -126,6 +126,7 @@ class DuckDB(Engine, LocalArrays):
         self._frames.add(name)
 
     def _drop(self, name: str) -> None:
+        self.held.pop(name, None)
         try:
             if name in self._frames:
                 self.connection.unregister(name)
@@ -137,35 +138,34 @@ class DuckDB(Engine, LocalArrays):
     def close(self) -> None:
         if self.borrowed:
             super().close()
+        self.held.clear()
         self._resources.close()
-
-    def in_process(self) -> LocalArrays:
-        return self
 
     def arrow(self, sql: str) -> pa.Table:
         with _translated():
-            return self.connection.sql(sql).to_arrow_table()
+            return self.connection.sql(sql).to_arrow_table(BATCH_ROWS)
 
-    def _named_batches(self, sql: str, rows: int) -> Iterator[dict[str, Array]]:
+    def batches(self, sql: str, rows: int) -> Iterator[pa.RecordBatch]:
         with _translated(), self.connection.sql(sql).to_arrow_reader(rows) as reader:
-            for batch in reader:
-                # `to_numpy` would import pandas, which takes a second.
-                yield dict(zip(batch.schema.names, map(np.from_dlpack, batch.columns), strict=True))
+            yield from reader
 
-    def batches(self, sql: str, rows: int) -> Iterator[list[Array]]:
-        return (list(batch.values()) for batch in self._named_batches(sql, rows))
-
-    def spare_bytes(self) -> int:
-        ((limit,),) = self.query("SELECT current_setting('memory_limit')")
+    def can_hold(self, sql: str, width: int) -> bool:
+        """Whether so many columns for a query's rows are small beside the memory limit."""
+        settings = [
+            f"current_setting('{name}')" for name in ("memory_limit", "preserve_insertion_order")
+        ]
+        ((rows, limit, self.keeps_order),) = self.query(
+            text.aggregate(sql, ["COUNT(*)", *settings])
+        )
         size = re.fullmatch(r"([\d.]+) (\w+)", limit)
-        return int(float(size[1]) * _UNITS.get(size[2], 1) / 4) if size else 2**32
+        self.spare_bytes = HELD_SHARE * (float(size[1]) * _UNITS.get(size[2], 1) if size else 2**34)
+        return bool(rows * width * 8 < self.spare_bytes)
 
-    def cross(
-        self, sql: str, products: Sequence[Product], by: Sequence[str], parts: int
-    ) -> Crossed:
-        if count_terms(products) <= _MOST_SQL_SUMS or parts > _MOST_KERNEL_PARTS:
-            return super().cross(sql, products, by, parts)
-        return cross_batches(self._named_batches(sql, _BATCH_ROWS), products, by)
+    def hold(self, frame: pa.Table) -> str:
+        """As `load`, for a stack, on which NumPy may then work directly."""
+        name = self.load("stack", frame)
+        self.held[name] = frame
+        return name
 
 
 def relation_kinds(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, Kind]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cfsql.builder.nodes import ONE, Array, Key, Node, Running, Total, apply, number, only
-from cfsql.engines.rows import Rows
+from cfsql.engines.rows import MIN, Rows
 
 
 def quantiles(
@@ -20,7 +20,7 @@ def quantiles(
         x = only(where, x)
         values = {"upto": Running("upto", people, x, key), "people": people, "x": x, "grp": key}
         measures = [
-            ("MIN({})", apply("order/quantiles", side, share=number(share), **values))
+            (MIN, apply("order/quantiles", side, share=number(share), **values))
             for side in ("lower", "upper")
             for share in shares
         ]

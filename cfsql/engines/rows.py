@@ -1,6 +1,7 @@
 """Evaluates graphs of formulas on some rows of the stack."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
@@ -25,11 +26,15 @@ from cfsql.builder.nodes import (
     walk,
 )
 from cfsql.builder.slopes import compute
-from cfsql.engines.base import Engine, Row
-from cfsql.engines.kernel import ONES, Product
+from cfsql.engines.base import ONES, Engine, Product, Row
+from cfsql.engines.kernel import Crossed
 
 # Keeps a query within PostgreSQL's 1,664 columns, beside the widest design.
 MOST_COLUMNS = 200
+
+# The measures of `Rows.aggregate`.
+SUM, MIN, MAX = "SUM({})", "MIN({})", "MAX({})"
+COUNT_IF, LARGEST = "COUNT(CASE WHEN {} THEN 1 END)", "MAX(ABS({}))"
 
 
 class Cross(NamedTuple):
@@ -63,6 +68,11 @@ class Rows:
             outputs, self.table, both(self.where, where), self.engine.dialect, self._known
         )
 
+    @contextmanager
+    def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
+        """As `select`, for a query that is run within the block."""
+        yield self.select(outputs, where)
+
     def aggregate(
         self,
         measures: Sequence[tuple[str, Node]],
@@ -70,7 +80,7 @@ class Rows:
         where: Node = TRUE,
         limit: int | None = None,
     ) -> list[Row]:
-        """The `by` values, then measures such as `("MIN({})", node)`, for each group."""
+        """The `by` values, then measures such as `(MIN, node)`, for each group."""
         names = _named([*by, *(node for _, node in measures)])
         query = self.select({name: node for node, name in names.items()}, where)
         columns = [function.format(names[node]) for function, node in measures]
@@ -80,16 +90,7 @@ class Rows:
         """Sums of cross-products in one pass, grouped by all the keys together."""
         keys = list(dict.fromkeys([EVERYONE, *keys]))
         codes = list(dict.fromkeys(code for key in keys for code in key.codes))
-        used = [node for left, right, weight in crosses for node in (*left, *right, weight)]
-        names = _named([*codes, *(node for node in used if node is not ONE)])
-        query = self.select({name: node for node, name in names.items()} or {"one": ONE}, where)
-        name = (names | {ONE: ONES}).__getitem__
-        products = [
-            Product(tuple(map(name, left)), tuple(map(name, right)), name(weight))
-            for left, right, weight in crosses
-        ]
-        most = prod(len(key.parts) for key in keys)
-        groups, sums = self.engine.cross(query, products, [names[code] for code in codes], most)
+        groups, sums = self._cross(crosses, codes, where, prod(len(key.parts) for key in keys))
         parts = {}
         for key in keys:
             position = {part: index for index, part in enumerate(key.parts)}
@@ -97,6 +98,20 @@ class Rows:
             found = [position[tuple(group[place] for place in places)] for group in groups]
             parts[key] = np.array(found, dtype=np.intp)
         return parts, sums
+
+    def _cross(
+        self, crosses: Sequence[Cross], codes: Sequence[Node], where: Node, parts: int
+    ) -> Crossed:
+        """The codes take up to `parts` values together."""
+        used = [node for left, right, weight in crosses for node in (*left, *right, weight)]
+        names = _named([*codes, *(node for node in used if node is not ONE)])
+        name = (names | {ONE: ONES}).__getitem__
+        products = [
+            Product(tuple(map(name, left)), tuple(map(name, right)), name(weight))
+            for left, right, weight in crosses
+        ]
+        with self.computed({n: node for node, n in names.items()} or {"one": ONE}, where) as query:
+            return self.engine.cross(query, products, [names[code] for code in codes])
 
     def measure(
         self, totals: Sequence[Total], crosses: Sequence[Cross] = (), keys: Iterable[Key] = ()

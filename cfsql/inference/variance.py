@@ -7,8 +7,10 @@ import numpy as np
 
 from cfsql.builder.nodes import Array, Node
 from cfsql.builder.relations import relation
+from cfsql.builder.text import values_relation
 from cfsql.data.cohort import Cohort
 from cfsql.data.source import DESIGN_OPTIONS
+from cfsql.engines.base import Row
 from cfsql.engines.rows import MOST_COLUMNS
 
 
@@ -28,7 +30,7 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
     for samples in alike.values():
         for start in range(0, len(values), MOST_COLUMNS):
             some = values[start : start + MOST_COLUMNS]
-            for sample, *found in cohort.stack.engine.query(_query(cohort, samples, some)):
+            for sample, *found in _variances(cohort, samples, some):
                 variances[sample][start : start + len(some)] = np.maximum(np.array(found, float), 0)
     total = np.sum(list(variances.values()), axis=0)
     with np.errstate(all="ignore"):
@@ -36,13 +38,21 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
         return Spread(total, 1 / np.nan_to_num(inverse))
 
 
-def _query(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> str:
-    design, dialect = cohort.design, cohort.stack.engine.dialect
+def _sizes(cohort: Cohort, samples: Sequence[int]) -> str:
+    """With no declared design, the analysed people are the whole sample."""
+    if cohort.design.is_declared(samples[0]):
+        return cohort.design.sizes(samples)
+    rows = [(sample, 0, cohort.people([sample]).total(), 1) for sample in samples]
+    return values_relation(["s", "stratum", "n", "unsampled"], rows)
+
+
+def _variances(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> list[Row]:
+    design, engine = cohort.design, cohort.stack.engine
     columns = design.unit_columns(samples[0]) | {"f": design.f}
     columns |= {f"z_{at}": value for at, value in enumerate(values)}
-    units = cohort.rows.select(columns, design.among(samples))
     repeat = {"z": len(values)}
-    if design.has("cluster", samples[0]):
-        units = relation("variance/clusters", dialect, {"influence": units}, repeat)
-    sizes = design.sizes(samples, cohort.rows.where)
-    return relation("variance/design", dialect, {"units": units, "sizes": sizes}, repeat)
+    with cohort.rows.computed(columns, design.among(samples)) as units:
+        if design.has("cluster", samples[0]):
+            units = relation("variance/clusters", engine.dialect, {"influence": units}, repeat)
+        tables = {"units": units, "sizes": _sizes(cohort, samples)}
+        return engine.query(relation("variance/design", engine.dialect, tables, repeat))

@@ -22,6 +22,7 @@ from cfsql.builder.nodes import (
 from cfsql.data.cohort import Cohort
 from cfsql.data.design import SAMPLE
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
+from cfsql.engines.rows import SUM
 from cfsql.errors import PositivityError, SpecificationError, count
 from cfsql.inference.setting import Setting
 from cfsql.nuisance.fitter import Fitter, Prediction, Task
@@ -204,9 +205,7 @@ class Weighting:
             values[name] = only(self.cohort.having([sample]), values[name], ONE)
         unreached = apply("weights/weights", "unreached", **values)
         f = self.cohort.design.f
-        measures = [
-            ("SUM({})", only(both(unreached, rows), f)) for rows in (self.target.where, TRUE)
-        ]
+        measures = [(SUM, only(both(unreached, rows), f)) for rows in (self.target.where, TRUE)]
         ((in_target, anywhere),) = self.cohort.rows.aggregate(measures)
         if anywhere:
             terms = " and ".join(f"`{term}` (in `{option}`)" for option, term in list(suspects)[:6])

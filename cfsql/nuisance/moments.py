@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import ONE, TRUE, Array, Named, Node, apply, dot, times
-from cfsql.engines.base import LocalArrays
+from cfsql.builder.nodes import ONE, TRUE, Array, Matrix, Named, Node, apply, dot, times
+from cfsql.builder.vectors import Function
+from cfsql.engines.local import LocalRows
 from cfsql.engines.rows import Cross, Rows
 
-_BATCH_VALUES = 2**18  # small enough to stay in the processor's cache
-_PILOT_ROWS = 12_000
+# A subsample of this many cases and as many non-cases gives the start, if the rows are far more.
+_PILOT_ROWS = 15_000
 _PILOT_ROWS_PER_COLUMN = 100
-
-T = TypeVar("T")
+_BLOCK_VALUES = 100_000
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,13 @@ class Moments(NamedTuple):
     information: Array
 
 
-def link_values(eta: Node) -> dict[str, Node]:
+def _link_values(eta: Node) -> dict[str, Node]:
     return {"eta": eta, "bounded": apply("models/bounded", "bounded", eta=eta)}
 
 
 def predicted(family: str, columns: Sequence[Node], coefficients: Array) -> Node:
     eta = Named(dot(columns, coefficients), "eta")
-    return apply(f"models/{family}", "mean", **link_values(eta))
+    return apply(f"models/{family}", "mean", **_link_values(eta))
 
 
 def uncentred(centre: Array) -> Array:
@@ -69,6 +66,10 @@ class Passes(ABC):
     @abstractmethod
     def __call__(self, coefficients: Array) -> Moments: ...
 
+    @abstractmethod
+    def gradient(self, coefficients: Array) -> Array:
+        """The gradient alone, which costs far less."""
+
     def pilot(self) -> Passes | None:
         """The same over a subsample, where that gives a much cheaper start."""
         return None
@@ -76,8 +77,9 @@ class Passes(ABC):
 
 def passes(rows: Rows, regression: Regression, size: float) -> Passes:
     """`size` is about the number of rows."""
-    local = rows.engine.in_process()
-    return SqlPasses(rows, regression) if local is None else stream(rows, local, regression, size)
+    if isinstance(rows, LocalRows):
+        return ArrayPasses(rows, regression, size)
+    return SqlPasses(rows, regression)
 
 
 class SqlPasses(Passes):
@@ -96,130 +98,100 @@ class SqlPasses(Passes):
             for column, mean in zip(regression.columns, self.centre, strict=True)
         )
 
-    def __call__(self, coefficients: Array) -> Moments:
-        fit, file = self._regression, f"models/{self.family}"
-        eta = dot(fit.columns, uncentred(self.centre) @ coefficients)
-        values = link_values(eta) | {"y": fit.response, "c": fit.weight}
+    def _crosses(self, coefficients: Array) -> list[Cross]:
+        fit, file, x = self._regression, f"models/{self.family}", self._centred
+        values = _link_values(dot(x, coefficients)) | {"y": fit.response, "c": fit.weight}
         values["mu"] = apply(file, "mean", **values)
-        crosses = [
+        return [
+            Cross(x, (ONE,), apply("models/score", "score", fitted=TRUE, **values)),
             Cross((ONE,), (ONE,), times(fit.weight, apply(file, "loss", **values))),
-            Cross(self._centred, (ONE,), apply("models/score", "score", fitted=TRUE, **values)),
-            Cross(
-                self._centred, self._centred, times(fit.weight, apply(file, "variance", **values))
-            ),
+            Cross(x, x, times(fit.weight, apply(file, "variance", **values))),
         ]
-        _, (loss, gradient, information) = self._rows.cross(crosses, where=fit.where)
+
+    def __call__(self, coefficients: Array) -> Moments:
+        _, sums = self._rows.cross(self._crosses(coefficients), where=self._regression.where)
+        gradient, loss, information = sums
         return Moments(loss.item(), gradient[0, :, 0], information[0])
 
-
-class Batch(NamedTuple):
-    x: Array  # columns x rows
-    y: Array
-    c: Array | None  # None if every weight is 1
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def _in_parallel(function: Callable[[Batch], T], batches: Iterable[Batch]) -> list[T]:
-    if not isinstance(batches, list) or len(batches) < 4:
-        return list(map(function, batches))
-    # BLAS gains little from threads on such narrow matrices; whole batches in parallel do better.
-    with _blas().limit(limits=1), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(function, batches))
+    def gradient(self, coefficients: Array) -> Array:
+        _, sums = self._rows.cross(self._crosses(coefficients)[:1], where=self._regression.where)
+        return sums[0][0, :, 0]
 
 
 class ArrayPasses(Passes):
-    """Each pass is NumPy over batches, with the formulas of `sql/models`."""
+    """Each pass is NumPy over batches of rows, with the formulas of `sql/models`."""
 
-    def __init__(self, family: str, centre: Array, batches: Callable[[], Iterable[Batch]]) -> None:
-        self.family, self.centre, self._batches = family, centre, batches
-        self.sample: Batch | None = None
-
-    def __call__(self, coefficients: Array) -> Moments:
-        file = f"models/{self.family}"
-        mean, variance, loss = (
-            formula(file, name).function for name in ("mean", "variance", "loss")
-        )
-        bound = formula("models/bounded", "bounded").function
-
-        def moments(batch: Batch) -> Moments:
-            x, y, c = batch
-            with np.errstate(all="ignore"):
-                values = {"eta": np.dot(coefficients, x), "y": y}
-                values["bounded"] = bound(values)
-                values["mu"] = mean(values)
-                rows = [loss(values), y - values["mu"], variance(values)]
-                losses, scores, weights = rows if c is None else [c * row for row in rows]
-                scaled = x * np.sqrt(weights)
-                return Moments(losses.sum(), np.dot(x, scores), np.dot(scaled, scaled.T))
-
-        found = _in_parallel(moments, self._batches())
-        return Moments(*map(sum, zip(*found, strict=True)))
+    def __init__(self, rows: LocalRows, regression: Regression, size: float) -> None:
+        self.family = regression.family
+        nodes = [Matrix(regression.columns), regression.response, regression.weight]
+        self._batches = rows.replayable(nodes, regression.where)
+        share = max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * len(regression.columns)) / size
+        samples, sums = [], np.zeros(2)
+        for x, y, c in self._batches():
+            sums += c.sum(), np.dot(c, y)
+            samples.append(_case_control(x, y, c, share) if share < 0.25 else [x, y, c])
+        self.total_weight, self.mean_response = sums[0], sums[1] / sums[0]
+        self._sample = [np.concatenate(arrays, axis=-1) for arrays in zip(*samples, strict=True)]
+        self.centre = np.r_[0, self._sample[0][1:].mean(axis=1)]
+        self._has_pilot = share < 0.25 and self.family == "binomial"
+        if share >= 0.25:
+            self._batches = lambda: [self._sample]
 
     def pilot(self) -> Passes | None:
-        if self.sample is None:
+        if not self._has_pilot:
             return None
-        sample = self.sample
-        pilot = ArrayPasses(self.family, self.centre, lambda: [sample])
-        pilot.total_weight, pilot.mean_response = self.total_weight, self.mean_response
+        pilot = copy(self)
+        pilot._batches = lambda: [self._sample]
         return pilot
 
+    def _formula(self, name: str) -> Function:
+        return formula(f"models/{self.family}", name).function
 
-def stream(rows: Rows, local: LocalArrays, regression: Regression, size: float) -> ArrayPasses:
-    """Read the rows once, and keep them if they fit in memory. If not, each pass reads again."""
-    columns = {f"x{at}": node for at, node in enumerate(regression.columns[1:])}
-    columns |= {"y": regression.response} | (
-        {} if regression.weight is ONE else {"c": regression.weight}
-    )
-    query = rows.select(columns, regression.where)
-    width = len(regression.columns)
-    centre = np.full(width, np.nan)
+    def _predict(self, eta: Array) -> dict[str, Array]:
+        values = {
+            "eta": eta,
+            "bounded": formula("models/bounded", "bounded").function({"eta": eta}),
+        }
+        return values | {"mu": self._formula("mean")(values)}
 
-    def read() -> Iterator[Batch]:
-        for arrays in local.batches(query, max(_BATCH_VALUES // width, 2048)):
-            if np.isnan(centre[0]):
-                centre[:] = [0, *(array.mean() for array in arrays[: width - 1])]
-            x = np.empty((width, len(arrays[0])))
-            x[0] = 1
-            for at in range(1, width):
-                np.subtract(arrays[at - 1], centre[at], out=x[at])
-            yield Batch(
-                x, arrays[width - 1].copy(), arrays[width].copy() if "c" in columns else None
-            )
+    @np.errstate(all="ignore")
+    def __call__(self, coefficients: Array) -> Moments:
+        loss, gradient = 0.0, np.zeros(len(coefficients))
+        information = np.zeros((len(coefficients), len(coefficients)))
+        for columns, y, c in _in_blocks(self._batches()):
+            x = columns - self.centre[:, None]
+            values = self._predict(np.dot(coefficients, x)) | {"y": y}
+            loss += np.dot(c, self._formula("loss")(values))
+            gradient += np.dot(x, c * (y - values["mu"]))
+            x *= np.sqrt(c * self._formula("variance")(values))
+            information += np.dot(x, x.T)
+        return Moments(loss, gradient, information)
 
-    share = max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * width) / size
-    piloted = regression.family == "binomial" and share < 0.2
-    room = np.inf if size * width < _BATCH_VALUES else local.spare_bytes()
-    kept, samples, sums = [], [], np.zeros(2)
-    for batch in read():
-        y, c = batch.y, batch.c
-        sums += (len(y), y.sum()) if c is None else (c.sum(), (c * y).sum())
-        room -= batch.x.nbytes + 2 * y.nbytes
-        kept.append(batch)
-        if room < 0:
-            kept.clear()
-        if piloted:
-            samples.append(_case_control(batch, share))
-    found = ArrayPasses(regression.family, centre, read if room < 0 else lambda: kept)
-    found.total_weight, found.mean_response = sums[0], sums[1] / sums[0]
-    if piloted:
-        found.sample = Batch(*(np.concatenate(p, axis=-1) for p in zip(*samples, strict=True)))
-    return found
+    @np.errstate(all="ignore")
+    def gradient(self, coefficients: Array) -> Array:
+        uncentre = uncentred(self.centre)
+        own, gradient = uncentre @ coefficients, np.zeros(len(coefficients))
+        for x, y, c in self._batches():
+            gradient += np.dot(x, c * (y - self._predict(np.dot(own, x))["mu"]))
+        return uncentre.T @ gradient
 
 
-def _case_control(batch: Batch, share: float) -> Batch:
-    """A weighted subsample that keeps as many cases as non-cases, if there are that many."""
-    quota = max(share * len(batch.y), 8)
-    classes = [np.flatnonzero(batch.y > 0.5), np.flatnonzero(batch.y <= 0.5)]
-    picks = [rows[:: int(len(rows) / quota) + 1] for rows in classes]
-    inflation = [
-        len(rows) / max(len(picked), 1) for rows, picked in zip(classes, picks, strict=True)
-    ]
+def _in_blocks(batches: Iterable[list[Array]]) -> Iterator[list[Array]]:
+    """Batches cut to a size that stays in the processor's cache."""
+    for batch in batches:
+        length = max(_BLOCK_VALUES // len(batch[0]), 4096)
+        for start in range(0, len(batch[1]), length):
+            yield [array[..., start : start + length] for array in batch]
+
+
+def _case_control(x: Array, y: Array, c: Array, share: float) -> list[Array]:
+    """A reweighted share of the rows, with as many cases as non-cases if there are that many."""
+    classes = [np.flatnonzero(y > 0.5), np.flatnonzero(y <= 0.5)]
+    picks = [rows[:: int(len(rows) / max(share * len(y), 8)) + 1] for rows in classes]
+    inflation = [len(rows) / max(len(some), 1) for rows, some in zip(classes, picks, strict=True)]
     rows = np.concatenate(picks)
-    weights = np.repeat(inflation, [len(picked) for picked in picks])
-    return Batch(
-        batch.x[:, rows], batch.y[rows], weights if batch.c is None else weights * batch.c[rows]
-    )
+    return [
+        x.take(rows, axis=1),
+        y[rows],
+        c[rows] * np.repeat(inflation, [len(some) for some in picks]),
+    ]

@@ -12,6 +12,8 @@ MOST_STEPS = 100
 ALIASED = 1e-11
 # The fit has converged when a step would remove no more than this share of the loss.
 _TOLERANCE = 1e-13
+# From a start this close, one more step leaves an error far below rounding in the estimates.
+_CLOSE = 1e-9
 _MOST_HALVINGS = 30
 _MOST_LOG_ODDS = 36
 
@@ -75,23 +77,39 @@ def _intercept_only(passes: Passes) -> Array:
     return start
 
 
-def _start(passes: Passes) -> Array:
+def _start(passes: Passes, pilot: Passes) -> Array:
     """A subsample's fit. Its ridge keeps a column that the subsample barely sees near 0."""
     coefficients = _intercept_only(passes)
-    pilot = passes.pilot()
-    if pilot is None:
-        return coefficients
     now = pilot(coefficients)
     squares = np.diag(now.information)
     ridge = np.where(squares > 0, 2e-4 * squares, 1.0)
-    ridge[0] = 0
     for _ in range(10):
-        gradient = now.gradient - ridge * coefficients
-        step = _inverse(now.information + np.diag(ridge), np.arange(len(ridge))) @ gradient
-        if step @ gradient < 1e-4 * now.loss:
-            return coefficients + step
+        inverse = _inverse(now.information + np.diag(ridge), np.arange(len(ridge)))
+        gradient = now.gradient - ridge * (coefficients - _intercept_only(passes))
+        step = inverse @ gradient
+        if step @ gradient < 1e-5 * now.loss:
+            return _polish(passes, coefficients + step, inverse, _CLOSE / 4 * now.loss)
         coefficients, now = _descend(pilot, coefficients, now, step)
     return _intercept_only(passes)
+
+
+def _polish(passes: Passes, start: Array, inverse: Array, tolerance: float) -> Array:
+    """Cheap steps on the full gradient, with the subsample's curvature, while they gain fast."""
+    best, gradient = start, passes.gradient(start)
+    gain = gradient @ inverse @ gradient
+    while gain > tolerance:
+        step = -inverse @ gradient
+        found = passes.gradient(best - step)
+        change = found - gradient
+        if not (found @ inverse @ found < gain / 4 and step @ change > 0):
+            break
+        turn = np.eye(len(step)) - np.outer(step, change) / (step @ change)
+        inverse = turn @ inverse @ turn.T + np.outer(step, step) / (step @ change)  # BFGS
+        best, gradient, previous = best - step, found, gain
+        gain = gradient @ inverse @ gradient
+        if gain * gain / previous < tolerance:  # one more step like the last will do
+            return best + inverse @ gradient
+    return best
 
 
 def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[Array, Moments]:
@@ -106,7 +124,8 @@ def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[A
 
 
 def solve(passes: Passes) -> Solution:
-    coefficients = _start(passes)
+    pilot = passes.pilot()
+    coefficients = _start(passes, pilot) if pilot else _intercept_only(passes)
     now = first = passes(coefficients)
     size = len(coefficients)
     if not all(np.isfinite(part).all() for part in first):
@@ -119,12 +138,18 @@ def solve(passes: Passes) -> Solution:
     # A gaussian response that is constant but for rounding has no loss to measure against.
     floor = passes.total_weight * (1e-2 if binomial else 1e-15 * passes.mean_response**2)
     tolerance = _TOLERANCE * max(first.loss, floor)
-    gain, converged = np.inf, False
+    spreads = np.sqrt(np.diag(first.information) / first.information[0, 0])
+    gain = np.inf
     for _ in range(MOST_STEPS):
         inverse = _inverse(now.information, kept)
         step = inverse @ now.gradient
         previous, gain = gain, step @ now.gradient
-        if converged := bool(gain <= tolerance):
+        # A step that is long, and yet gains nothing, moves only rows that are fitted as certain.
+        drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
+        is_close = (
+            pilot and gain <= _CLOSE * first.loss and now is first and np.abs(step).max() < 1e-2
+        )
+        if converged := bool(gain <= tolerance or is_close):
             break
         # Under separation, each step gains about 1/e of the last. Stride on once little is left.
         if binomial and 0.3 < gain / previous < 0.45 and gain < 1e-5 * first.loss:
@@ -133,14 +158,12 @@ def solve(passes: Passes) -> Solution:
         coefficients, now = _descend(passes, coefficients, now, step)
         if coefficients is before:
             break
-    # A last step that is long, and yet gains nothing, moves only rows that are fitted as certain.
-    drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
     return Solution(
         coefficients + step,
         inverse,
         aliases,
         step if drifts else None,
-        np.sqrt(np.diag(first.information) / first.information[0, 0]),
+        spreads,
         is_perfect=bool(drifts and now.loss < 1e-9 * first.loss),
         converged=converged,
     )

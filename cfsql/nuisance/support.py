@@ -8,6 +8,7 @@ import numpy as np
 from cfsql.builder.nodes import ONE, Array, Node, combine, dot, number, only
 from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.variables import Factor
+from cfsql.engines.rows import LARGEST, SUM
 from cfsql.errors import PositivityError, count
 from cfsql.nuisance.basis import Regressor
 from cfsql.nuisance.moments import uncentred
@@ -30,7 +31,7 @@ def occupied_cells(
     cohort: Cohort, factors: Sequence[Factor], source: Group, target: Group
 ) -> dict[tuple[int, ...], tuple[float, float]]:
     """The people of the source and of the target in each combination of levels that occurs."""
-    measures = [("SUM({})", only(group.where, cohort.design.f)) for group in (source, target)]
+    measures = [(SUM, only(group.where, cohort.design.f)) for group in (source, target)]
     found = cohort.rows.aggregate(measures, [f.node for f in factors], limit=MOST_CELLS + 1)
     return {row[:-2]: row[-2:] for row in found}
 
@@ -79,7 +80,7 @@ def require_aliases_hold(
     for at, combination in aliases.items():
         gap = dot(columns, uncentred(centre) @ combination)
         own = dot([columns[at], ONE], np.array([1, -centre[at]]))
-        measures += [("MAX(ABS({}))", gap), ("MAX(ABS({}))", own)]
+        measures += [(LARGEST, gap), (LARGEST, own)]
     largest = [
         value
         for start in range(0, len(measures), 200)
@@ -98,7 +99,7 @@ def require_aliases_hold(
                 require_cells(cohort, covariates, source, target)
         apart = combine("ABS(gap) > allowed", gap=gap, allowed=number(allowed))
         ((people,),) = cohort.rows.aggregate(
-            [("SUM({})", only(apart, cohort.design.f))], where=target.where
+            [(SUM, only(apart, cohort.design.f))], where=target.where
         )
         state = "is constant" if set(involved) == {at} else "follows from other terms"
         raise PositivityError(

@@ -6,6 +6,6 @@ WITH strata AS (
   FROM units
   GROUP BY s, stratum
 )
-SELECT s, SUM(unsampled * n / NULLIF(n - 1, 0) * (squares - total * total / n)) AS variance
+SELECT s, SUM((squares - total * total / n) * unsampled * n / NULLIF(n - 1, 0)) AS variance
 FROM strata JOIN sizes USING (s, stratum)
 GROUP BY s

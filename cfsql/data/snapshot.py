@@ -1,0 +1,67 @@
+"""Takes the stack's snapshot: as arrays where that is possible and fits, and else as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import polars as pl
+from sqlglot import exp
+
+from cfsql.data.samples import Input
+from cfsql.data.variables import Variable
+from cfsql.engines.base import Engine
+from cfsql.engines.duck import DuckDB
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# The SQL for some variables over some inputs.
+Query = Callable[[Sequence[Variable], Sequence[Input]], str]
+
+
+def take(
+    engine: Engine, query: Query, variables: Sequence[Variable], inputs: Sequence[Input]
+) -> str:
+    if not isinstance(engine, DuckDB) or not engine.can_hold(
+        query(variables[:1], inputs), len(variables)
+    ):
+        return engine.materialise("stack", query(variables, inputs))
+    import pyarrow as pa
+
+    return engine.hold(pa.concat_tables([_arrays(engine, query, variables, one) for one in inputs]))
+
+
+def _plain_column(variable: Variable, source: Input) -> str | None:
+    """The name of the table's column, if the variable is that column as a double and no more."""
+    tree = variable.trees.get(source)
+    if (
+        type(variable) is not Variable
+        or not isinstance(tree, exp.Cast)
+        or not tree.is_type("double")
+    ):
+        return None
+    names = {own: name for name, own in source.table.physical.items()}
+    return names[tree.this.name] if isinstance(tree.this, exp.Column) else None
+
+
+def _arrays(engine: DuckDB, query: Query, variables: Sequence[Variable], source: Input) -> pa.Table:
+    """Plain numbers go round DuckDB, which would take twice as long to read and copy them.
+
+    They are joined by position, so only where DuckDB keeps every row, and keeps them in order.
+    """
+    import pyarrow as pa
+
+    frame = source.table.lazy_frame()
+    reorders = any(v.trees[source].find(exp.Window) for v in variables if v.name == "d")
+    if frame is None or source.source.where is not None or reorders or not engine.keeps_order:
+        return engine.arrow(query(variables, [source]))
+    plain = {v.name: name for v in variables if (name := _plain_column(v, source))}
+    rest = engine.arrow(query([v for v in variables if v.name not in plain], [source]))
+    present = frame.collect_schema().names()
+    columns = [
+        pl.nth(present.index(name)).cast(pl.Float64).alias(own) for own, name in plain.items()
+    ]
+    doubles = frame.select(columns).collect().to_arrow()
+    names = [variable.name for variable in variables] + ["kept"] * ("kept" in rest.column_names)
+    return pa.table({name: (doubles if name in plain else rest)[name] for name in names})

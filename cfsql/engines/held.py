@@ -1,0 +1,231 @@
+"""Computes graphs of formulas over a stack that is held in memory, a batch at a time.
+
+The formulas are those of `sql/`. This saves planning a deep query for each pass, hands linear
+predictors to BLAS, and computes a prediction once for all the passes that read it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from cfsql.builder.nodes import (
+    FALSE,
+    TRUE,
+    Array,
+    Call,
+    Column,
+    Dot,
+    Dummy,
+    Fit,
+    Held,
+    Key,
+    Keyword,
+    Matrix,
+    Named,
+    Node,
+    Number,
+    Pick,
+    Running,
+    Sum,
+    Total,
+    walk,
+)
+from cfsql.engines import kernel
+from cfsql.engines.duck import BATCH_ROWS
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Vector = NDArray[Any]
+
+_BATCH_VALUES = 2**21  # of the outputs together, so that a wide design has short batches
+_ALL = slice(None)
+
+
+def _width(outputs: Iterable[Node]) -> int:
+    return sum(len(node.columns) if isinstance(node, Matrix) else 1 for node in outputs)
+
+
+def batch_rows(outputs: Iterable[Node]) -> int:
+    return min(max(_BATCH_VALUES // _width(outputs), 1024), BATCH_ROWS)
+
+
+def to_vector(column: pa.Array) -> Vector:
+    """Without a copy where it can be, and without pandas, which takes a second to import."""
+    if column.null_count == 0 and column.type.id in _fixed_width_types():
+        return np.from_dlpack(column)
+    return pl.Series(column).to_numpy()
+
+
+@cache
+def _fixed_width_types() -> set[int]:
+    import pyarrow as pa
+
+    return {kind.id for kind in (pa.float64(), pa.int32(), pa.int64())}
+
+
+class HeldRows:
+    """The rows of an Arrow table that meet a condition."""
+
+    def __init__(
+        self, table: pa.Table, where: Node, totals: Mapping[Node, Array], spare_bytes: float
+    ) -> None:
+        self.table = table
+        self._totals, self._room = totals, spare_bytes
+        self._batches = [batch for batch in table.to_batches(BATCH_ROWS) if len(batch)]
+        self._chosen: list[Any] = [_ALL] * len(self._batches)
+        self._sizes = [len(batch) for batch in self._batches]
+        self._kept: dict[Node, list[Vector]] = {}
+        self._meeting: dict[Node, list[Vector]] = {}
+        if where is not TRUE:
+            self._chosen = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
+            self._sizes = [len(rows) for rows in self._chosen]
+
+    def _inputs(self, node: Node) -> tuple[Node, ...]:
+        if node in self._kept:
+            return ()
+        if isinstance(node, Total):
+            return (node.key,)
+        if isinstance(node, Dot) and (matrix := Matrix(node.columns)) in self._kept:
+            return (matrix,)
+        return node.inputs
+
+    def _plan(self, outputs: Sequence[Node]) -> list[tuple[Node, tuple[Node, ...], list[Node]]]:
+        """Each node in turn, with its inputs, and those that nothing reads after it."""
+        steps = [(node, self._inputs(node)) for node in walk(outputs, self._inputs)]
+        last = {argument: node for node, inputs in steps for argument in inputs}
+        last |= dict.fromkeys(outputs, TRUE)
+        return [
+            (node, inputs, [a for a in set(inputs) if last[a] is node]) for node, inputs in steps
+        ]
+
+    def can_compute(self, outputs: Sequence[Node]) -> bool:
+        """A user's own loss may call any function, and is left to the database."""
+        below = walk(outputs, self._inputs)
+        return all(node.formula.can_compute for node in below if isinstance(node, Call))
+
+    def has_room_for(self, outputs: Iterable[Node]) -> bool:
+        return 8 * sum(self._sizes) * _width([*self._kept, *outputs]) < self._room
+
+    def _keep_costly(self, outputs: Sequence[Node]) -> None:
+        new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
+        for node in new:
+            if isinstance(node, Running) and node not in self._kept:
+                self._sum_in_order(node, new)
+            elif isinstance(node, Fit | Matrix) and node not in self._kept:
+                if self.has_room_for([node]):
+                    self._kept[node] = [values for (values,) in self._whole([node])]
+
+    def _whole(self, outputs: Sequence[Node]) -> list[list[Vector]]:
+        """The outputs for each batch, on all of its rows."""
+        plan = self._plan(outputs)
+        return [self._compute(plan, outputs, at, _ALL) for at in range(len(self._batches))]
+
+    def _rows_meeting(self, where: Node) -> list[Vector]:
+        if where not in self._meeting:
+            self._meeting[where] = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
+        return self._meeting[where]
+
+    def batches(self, outputs: Sequence[Node], where: Node) -> Iterator[list[Vector]]:
+        self._keep_costly(outputs)
+        plan, length = self._plan(outputs), batch_rows(outputs)
+        for at, size in enumerate(self._sizes):
+            rows = None if where is TRUE else self._rows_meeting(where)[at]
+            for start in range(0, size if rows is None else len(rows), length):
+                piece = slice(start, start + length)
+                yield self._compute(plan, outputs, at, piece if rows is None else rows[piece])
+
+    def labels(self, name: str, where: Node) -> pl.Series:
+        """A column of any type, for the rows of `batches` and in their order."""
+        starts = np.cumsum([0, *map(len, self._batches)])
+        parts = zip(starts, starts[1:], self._chosen, self._rows_meeting(where), strict=False)
+        rows = [np.arange(start, end)[chosen][meeting] for start, end, chosen, meeting in parts]
+        return pl.Series(name, self.table[name]).gather(np.concatenate(rows))
+
+    def _compute(
+        self, plan: list[Any], outputs: Sequence[Node], at: int, rows: Any
+    ) -> list[Vector]:
+        chosen = self._chosen[at]
+        stored_rows = rows if chosen is _ALL else chosen[rows]
+        size = len(range(self._sizes[at])[rows] if isinstance(rows, slice) else rows)
+        values: dict[Node, Any] = {}
+        with np.errstate(all="ignore"):
+            for node, inputs, spent in plan:
+                arguments = [values[argument] for argument in inputs]
+                if node in self._kept:
+                    values[node] = _take(self._kept[node][at], rows)
+                elif isinstance(node, Column):
+                    values[node] = _take(
+                        to_vector(self._batches[at].column(node.name)), stored_rows
+                    )
+                elif isinstance(node, Total):
+                    values[node] = self._totals[node][arguments[0]]
+                else:
+                    values[node] = _apply(node, arguments, size)
+                for argument in spent:
+                    del values[argument]
+        return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
+
+    def _sum_in_order(self, first: Running, others: Iterable[Node]) -> None:
+        """One sort serves all the running sums that share a score."""
+        sums = [
+            n
+            for n in others
+            if isinstance(n, Running) and (n.score, n.key) == (first.score, first.key)
+        ]
+        outputs = [first.score, first.key, *(node.mass for node in sums)]
+        self._keep_costly(outputs)
+        score, part, *masses = map(np.concatenate, zip(*self._whole(outputs), strict=True))
+        ends = np.cumsum(self._sizes)[:-1]
+        for node, (upto, tied) in zip(sums, kernel.running_sums(score, part, masses), strict=True):
+            self._kept[node] = np.split(upto if node.column == "upto" else upto - tied / 2, ends)
+
+
+def _take(values: Vector, rows: Any) -> Vector:
+    return values[..., rows] if isinstance(rows, slice) else values.take(rows, axis=-1, mode="clip")
+
+
+def _apply(node: Node, arguments: list[Any], size: int) -> Any:
+    match node:
+        case Call():
+            return node.formula.function(dict(zip(node.formula.inputs, arguments, strict=True)))
+        case Number():
+            return np.float64(node.value)
+        case Keyword():
+            return np.bool_(node is TRUE) if node in (TRUE, FALSE) else int(node.text)
+        case Sum():
+            return sum(arguments[1:], arguments[0])
+        case Dot() if np.ndim(arguments[0]) == 2:
+            return np.dot(node.coefficients, arguments[0])
+        case Dot():
+            return sum(map(np.multiply, node.coefficients, arguments))
+        case Matrix():
+            matrix = np.empty((len(arguments), size))
+            for row, column in zip(matrix, arguments, strict=True):
+                row[:] = column
+            return matrix
+        case Dummy():
+            return np.asarray(arguments[0] == node.level, float)
+        case Pick():
+            return np.array(node.values)[arguments[0]]
+        case Key():
+            return _position(node, arguments)
+    assert isinstance(node, Fit | Held | Named), node
+    return arguments[0]
+
+
+def _position(key: Key, codes: list[Vector]) -> Any:
+    if len(codes) <= 1:
+        return codes[0] if codes else 0
+    # Numbering the known beginnings of the parts, one code at a time, cannot overflow.
+    parts, own, position = np.array(key.parts), np.zeros(len(key.parts), int), 0
+    for code, levels in zip(codes, parts.T, strict=True):
+        known, own = np.unique(own * (levels.max() + 1) + levels, return_inverse=True)
+        position = np.searchsorted(known, position * (levels.max() + 1) + code)
+    return position

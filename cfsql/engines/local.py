@@ -1,0 +1,143 @@
+"""Rows on DuckDB, which runs in this process, so that NumPy can work on them too."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cfsql.builder.layers import select
+from cfsql.builder.nodes import ONE, TRUE, Column, Keyword, Matrix, Node, Number
+from cfsql.engines import kernel
+from cfsql.engines.base import Engine, Row
+from cfsql.engines.duck import DuckDB
+from cfsql.engines.held import HeldRows, Vector, batch_rows, to_vector
+from cfsql.engines.kernel import Crossed, Factors
+from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows
+
+# Past this many sums, streaming a table's columns to BLAS beats a SUM for each.
+_MOST_SQL_SUMS = 100
+# Past this many groups, the database groups faster.
+_MOST_KERNEL_PARTS = 200
+# How to measure a batch, and then how to join the batches.
+_REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    SUM: (np.sum, np.sum),
+    COUNT_IF: (np.count_nonzero, np.sum),
+    MIN: (np.min, np.min),
+    MAX: (np.max, np.max),
+    LARGEST: (lambda values: np.abs(values).max(), np.max),
+}
+
+
+def open_rows(engine: Engine, table: str, where: Node = TRUE) -> Rows:
+    return (LocalRows if isinstance(engine, DuckDB) else Rows)(engine, table, where)
+
+
+class LocalRows(Rows):
+    engine: DuckDB
+    _held: HeldRows | None = None
+
+    def _in_memory(self, nodes: Sequence[Node]) -> HeldRows | None:
+        """The rows as arrays, if the stack is held so and the nodes can be computed from them."""
+        table = self.engine.held.get(self.table)
+        if table is None:
+            return None
+        if self._held is None or self._held.table is not table:
+            self._held = HeldRows(table, self.where, self.totals, self.engine.spare_bytes)
+        self.settle(nodes)
+        return self._held if self._held.can_compute(nodes) else None
+
+    def batches(self, nodes: Sequence[Node], where: Node = TRUE) -> Iterator[list[Vector]]:
+        """The nodes' values, for each batch of the rows that meet a condition."""
+        held = self._in_memory(nodes)
+        return held.batches(nodes, where) if held else self._stream(nodes, where)
+
+    def replayable(
+        self, nodes: Sequence[Node], where: Node
+    ) -> Callable[[], Iterable[list[Vector]]]:
+        """As `batches`, for many passes. They are kept if the stack is small enough to be held."""
+        held = self._in_memory(nodes)
+        if held is None or not held.has_room_for(nodes):
+            return partial(self.batches, nodes, where)
+        return list(held.batches(nodes, where)).__iter__
+
+    def _stream(self, nodes: Sequence[Node], where: Node) -> Iterator[list[Vector]]:
+        flat = [column for n in nodes for column in (n.columns if isinstance(n, Matrix) else [n])]
+        names = {node: f"c{at}" for at, node in enumerate(dict.fromkeys(flat))}
+        query = self.select({name: node for node, name in names.items()}, where)
+        for batch in self.engine.batches(query, batch_rows(nodes)):
+            found = dict(zip(names, map(to_vector, batch.columns), strict=True))
+            yield [
+                np.array([found[c] for c in node.columns])
+                if isinstance(node, Matrix)
+                else found[node]
+                for node in nodes
+            ]
+
+    def aggregate(
+        self,
+        measures: Sequence[tuple[str, Node]],
+        by: Sequence[Node] = (),
+        where: Node = TRUE,
+        limit: int | None = None,
+    ) -> list[Row]:
+        nodes = [node for _, node in measures]
+        is_simple = not by and all(function in _REDUCTIONS for function, _ in measures)
+        if not is_simple or not (held := self._in_memory(nodes)):
+            return super().aggregate(measures, by, where, limit)
+        steps = [_REDUCTIONS[function] for function, _ in measures]
+        batches = [
+            [first(values) for (first, _), values in zip(steps, arrays, strict=True)]
+            for arrays in held.batches(nodes, where)
+        ]
+        if not batches:
+            return super().aggregate(measures, by, where, limit)
+        columns = zip(steps, np.array(batches, float).T, strict=True)
+        return [tuple(float(last(values)) for (_, last), values in columns)]
+
+    def _cross(
+        self, crosses: Sequence[Cross], codes: Sequence[Node], where: Node, parts: int
+    ) -> Crossed:
+        sides = {side: Matrix(side) for cross in crosses for side in cross[:2] if side != (ONE,)}
+        nodes = list(dict.fromkeys([*codes, *sides.values(), *(cross.weight for cross in crosses)]))
+        shapes = [(len(cross.left), len(cross.right)) for cross in crosses]
+        is_wide = sum(left * right for left, right in shapes) > _MOST_SQL_SUMS
+        if parts > _MOST_KERNEL_PARTS or not (is_wide or self._in_memory(nodes)):
+            return super()._cross(crosses, codes, where, parts)
+
+        def arrange(arrays: list[Vector]) -> tuple[list[Vector], list[Factors]]:
+            found = dict(zip(nodes, arrays, strict=True))
+            matrices = {side: found[matrix] for side, matrix in sides.items()}
+            products = [Factors(matrices.get(a), matrices.get(b), found[w]) for a, b, w in crosses]
+            return [found[code] for code in codes], products
+
+        return kernel.cross(map(arrange, self.batches(nodes, where)), shapes)
+
+    @contextmanager
+    def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
+        held = self._in_memory(list(outputs.values()))
+        if held is None or not held.has_room_for(outputs.values()):
+            yield self.select(outputs, where)
+            return
+        varying = {n: node for n, node in outputs.items() if not isinstance(node, Number | Keyword)}
+        labels = {n: node.name for n, node in varying.items() if isinstance(node, Column)}
+        numbers = {name: node for name, node in varying.items() if name not in labels} or {
+            "one": ONE
+        }
+        batches = held.batches(list(numbers.values()), where)
+        frame = pl.concat([pl.DataFrame(dict(zip(numbers, b, strict=True))) for b in batches])
+        frame = frame.with_columns(
+            **{n: held.labels(column, where) for n, column in labels.items()}
+        )
+        table = self.engine.load("computed", frame.to_arrow())
+        try:
+            columns = {**outputs, **{name: Column(name) for name in varying}}
+            yield select(columns, table, TRUE, self.engine.dialect, {})
+        finally:
+            self.engine.drop(table)
+
+    def release(self) -> None:
+        super().release()
+        self._held = None
