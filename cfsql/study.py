@@ -12,7 +12,7 @@ from cfsql.analyses.options import Options, read_options
 from cfsql.analyses.specification import specify
 from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import connect
-from cfsql.engines.kernel import blas_threads
+from cfsql.engines.threads import one_blas_thread
 from cfsql.errors import AnalysisWarning, Error
 from cfsql.nuisance.models import GLM, Cells, Known
 from cfsql.results import Result
@@ -142,7 +142,7 @@ class Study:
     def _ask(self, name: str, verb: Callable[..., Result], *arguments: object) -> Result:
         if not self._close.alive:
             raise Error("This study is closed. Open a new one.")
-        with self._lock, progress.reporting(name), blas_threads():
+        with self._lock, progress.reporting(name), one_blas_thread():
             result = verb(self._specification, *arguments)
         for warning in result.warnings:
             warnings.warn(warning, AnalysisWarning, stacklevel=3)

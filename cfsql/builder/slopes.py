@@ -1,6 +1,6 @@
 """The chain rule over a graph of formulas, and the graph's value once its totals are known."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -21,34 +21,29 @@ from cfsql.builder.nodes import (
     walk,
 )
 
-Slopes = dict[Node, Node]
+
+def slopes_of(root: Node, leaves: Collection[Node] = ()) -> dict[Node, Node]:
+    """A node's slope in each block that it reads. `leaves` are further nodes to stop at."""
+
+    def inputs(node: Node) -> tuple[Node, ...]:
+        return node.inputs if isinstance(node, Call | Sum | Named) and node not in leaves else ()
+
+    moving: dict[Node, list[Node]] = {}
+    for node in walk([root], inputs):
+        if isinstance(node, Block) or node in leaves or any(a in moving for a in inputs(node)):
+            moving[node] = [ONE] if node is root else []
+    found = {}
+    for node in reversed(moving):
+        slope = add(moving[node])
+        if slope is not ZERO and not inputs(node):
+            found[node] = slope
+        for position, argument in enumerate(inputs(node)):
+            if argument in moving:
+                moving[argument].append(times(slope, _partial(node, position)))
+    return found
 
 
-class ChainRule:
-    """Gives a node's slope in each block that it reads, and remembers its work."""
-
-    def __init__(self, leaves: Iterable[Node] = ()) -> None:
-        """`leaves` are further nodes to stop at, as if they were blocks."""
-        self._known: dict[Node, Slopes] = {leaf: {leaf: ONE} for leaf in leaves}
-
-    def __call__(self, node: Node) -> Slopes:
-        if node not in self._known:
-            self._known[node] = self._slopes(node)
-        return self._known[node]
-
-    def _slopes(self, node: Node) -> Slopes:
-        if isinstance(node, Block):
-            return {node: ONE}
-        paths: dict[Node, list[Node]] = {}
-        if isinstance(node, Call | Sum | Named):
-            for position, argument in enumerate(node.inputs):
-                for leaf, inner in self(argument).items():
-                    paths.setdefault(leaf, []).append(times(_partial(node, position), inner))
-        slopes = {leaf: add(terms) for leaf, terms in paths.items()}
-        return {leaf: slope for leaf, slope in slopes.items() if slope is not ZERO}
-
-
-def _partial(node: Call | Sum | Named, position: int) -> Node:
+def _partial(node: Node, position: int) -> Node:
     if not isinstance(node, Call):
         return ONE
     names = node.formula.inputs

@@ -24,6 +24,7 @@ class Catalog:
         self.variables: dict[object, Variable] = {}
         self.notes: dict[str, str] = {}
         self._written: dict[str, dict[Input, Tree]] = {}
+        self._common_kinds: dict[str, Kind] = {}
         self._kinds: dict[tuple[Input, Tree], Kind] = {}
 
     def written(self, text: str) -> dict[Input, Tree]:
@@ -71,8 +72,11 @@ class Catalog:
 
     def kind(self, text: str) -> Kind:
         """The kind of a text, where its values leave no doubt."""
-        self.require_clear(text)
-        return variables.common_kind(text, self._own_kinds(text, self.written(text)))
+        if text not in self._common_kinds:
+            self.require_clear(text)
+            own = self._own_kinds(text, self.written(text))
+            self._common_kinds[text] = variables.common_kind(text, own)
+        return self._common_kinds[text]
 
     def is_text(self, text: str) -> bool:
         return "text" in self._own_kinds(text, self.written(text)).values()

@@ -79,7 +79,8 @@ def spelled(text: str, names: Collection[str]) -> Tree:
 
 
 def columns_of(text: str, names: Collection[str]) -> set[str]:
-    return {found.name for found in spelled(text, names).find_all(exp.Column)}
+    references = (name_of(found) for found in parse(text, names).find_all(exp.Column))
+    return {find_name(name, names) or name for name in references}
 
 
 def with_treatment(text: str, treatment: str, level: object, names: Collection[str]) -> str:

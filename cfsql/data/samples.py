@@ -35,6 +35,7 @@ class Input:
         self.samples = samples
         self.names = list(dict.fromkeys([*source.columns, *table.names]))
         self.design: dict[str, str] = {}
+        self._reads: dict[str, set[str]] = {}
         self._derived = {
             name: expressions.parse(text, table.names) for name, text in source.columns.items()
         }
@@ -68,7 +69,7 @@ class Input:
 
     def has(self, text: str) -> bool:
         try:
-            self.require(text)
+            self.reads(text)
         except SpecificationError:
             return False
         return True
@@ -93,7 +94,10 @@ class Input:
 
     def reads(self, text: str) -> set[str]:
         """The table's columns that a text reads."""
-        return {found.name for found in self.written(text).find_all(exp.Column)}
+        if not isinstance(text, str) or text not in self._reads:
+            self.require(text)
+            self._reads[text] = {found.name for found in self.written(text).find_all(exp.Column)}
+        return self._reads[text]
 
     def filter_reads(self) -> set[str]:
         where = self._harmonised(self._where, own_first=True) if self._where else exp.true()

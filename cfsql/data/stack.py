@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from sqlglot import exp
@@ -52,6 +52,7 @@ class Stack:
         self.inputs = catalog.inputs
         self.table = ""
         self.notes: list[str] = []
+        self._columns_of = cache(partial(expressions.columns_of, names=catalog.names))
         self._taken: list[Variable] = []
         self.samples = {sample: one for one in self.inputs for sample in one.samples}
         self.target = SEPARATE_TARGET if SEPARATE_TARGET in self.samples else OBSERVATIONAL
@@ -64,10 +65,8 @@ class Stack:
         return "trial" if sample == TRIAL else "target" if self.roles.source else "observational"
 
     def reads_treatment(self, text: str) -> bool:
-        treatment, names = self.roles.treatment, self.catalog.names
-        if treatment is None:
-            return False
-        return expressions.columns_of(treatment, names) <= expressions.columns_of(text, names)
+        treatment = self.roles.treatment
+        return treatment is not None and self._columns_of(treatment) <= self._columns_of(text)
 
     def is_treatment(self, text: str) -> bool:
         assert self.roles.treatment

@@ -6,9 +6,9 @@ predictors to BLAS, and computes a prediction once for all the passes that read 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -38,13 +38,15 @@ from cfsql.builder.nodes import (
 )
 from cfsql.engines import kernel
 from cfsql.engines.duck import BATCH_ROWS
+from cfsql.engines.threads import in_parallel
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+T = TypeVar("T")
 Vector = NDArray[Any]
 
-_BATCH_VALUES = 2**21  # of the outputs together, so that a wide design has short batches
+_BATCH_VALUES = 2**22  # of the outputs together, so that a wide design has short batches
 _ALL = slice(None)
 
 
@@ -110,39 +112,84 @@ class HeldRows:
         below = walk(outputs, self._inputs)
         return all(node.formula.can_compute for node in below if isinstance(node, Call))
 
+    def _arrange(self) -> None:
+        """Order each batch by sample and arm, so that a fit's rows are a slice and not a copy."""
+        codes = [Column(name) for name in ("a", "s") if name in self.table.column_names]
+        plan = self._plan(codes)
+
+        def arranged(at: int) -> Vector:
+            *arm, sample = self._compute(plan, codes, at, _ALL)
+            # A byte sorts fastest. If codes wrap round, some rows are just copied after all.
+            order = np.argsort((sample * 64 + sum(arm)).astype(np.uint8), kind="stable")
+            return order if self._chosen[at] is _ALL else self._chosen[at][order]
+
+        self._chosen = list(in_parallel(arranged, range(len(self._batches))))
+        self._meeting.clear()
+
+    def _build(self, matrix: Matrix) -> list[Vector]:
+        """One allocation for all batches, which the system can back with large pages."""
+        width = len(matrix.columns)
+        block = np.split(np.empty(width * sum(self._sizes)), np.cumsum(self._sizes)[:-1] * width)
+        parts = [part.reshape(width, size) for part, size in zip(block, self._sizes, strict=True)]
+        plans = [self._plan([column]) for column in matrix.columns]
+
+        def fill(at: int) -> None:
+            for row, column, plan in zip(parts[at], matrix.columns, plans, strict=True):
+                if isinstance(column, Column) and self._chosen[at] is not _ALL:
+                    stored = to_vector(self._batches[at].column(column.name))
+                    _take(stored, self._chosen[at], row)
+                else:
+                    (row[:],) = self._compute(plan, [column], at, _ALL)
+
+        list(in_parallel(fill, range(len(parts))))
+        return parts
+
     def has_room_for(self, outputs: Iterable[Node]) -> bool:
         return 8 * sum(self._sizes) * _width([*self._kept, *outputs]) < self._room
 
     def _keep_costly(self, outputs: Sequence[Node]) -> None:
+        if not self._kept and any(isinstance(node, Matrix) for node in outputs):
+            self._arrange()
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
         for node in new:
             if isinstance(node, Running) and node not in self._kept:
                 self._sum_in_order(node, new)
-            elif isinstance(node, Fit | Matrix) and node not in self._kept:
-                if self.has_room_for([node]):
-                    self._kept[node] = [values for (values,) in self._whole([node])]
+            elif isinstance(node, Matrix) and self.has_room_for([node]):
+                self._kept[node] = self._build(node)
+            elif isinstance(node, Fit) and self.has_room_for([node]):
+                self._kept[node] = [values for (values,) in self._whole([node])]
 
     def _whole(self, outputs: Sequence[Node]) -> list[list[Vector]]:
         """The outputs for each batch, on all of its rows."""
         plan = self._plan(outputs)
-        return [self._compute(plan, outputs, at, _ALL) for at in range(len(self._batches))]
+        return list(
+            in_parallel(
+                lambda at: self._compute(plan, outputs, at, _ALL), range(len(self._batches))
+            )
+        )
 
     def _rows_meeting(self, where: Node) -> list[Vector]:
         if where not in self._meeting:
             self._meeting[where] = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
         return self._meeting[where]
 
-    def batches(self, outputs: Sequence[Node], where: Node) -> Iterator[list[Vector]]:
+    def map(
+        self, outputs: Sequence[Node], where: Node, function: Callable[[list[Vector]], T]
+    ) -> Iterator[T]:
+        """A function of the outputs, for each batch of the rows that meet a condition."""
         self._keep_costly(outputs)
         plan, length = self._plan(outputs), batch_rows(outputs)
+        pieces: list[tuple[int, Any]] = []
         for at, size in enumerate(self._sizes):
-            rows = None if where is TRUE else self._rows_meeting(where)[at]
-            for start in range(0, size if rows is None else len(rows), length):
-                piece = slice(start, start + length)
-                yield self._compute(plan, outputs, at, piece if rows is None else rows[piece])
+            rows = range(size) if where is TRUE else self._rows_meeting(where)[at]
+            for start in range(0, len(rows), length):
+                some = rows[start : start + length]
+                is_run = some[-1] - some[0] == len(some) - 1
+                pieces.append((at, slice(some[0], some[-1] + 1) if is_run else some))
+        return in_parallel(lambda piece: function(self._compute(plan, outputs, *piece)), pieces)
 
     def labels(self, name: str, where: Node) -> pl.Series:
-        """A column of any type, for the rows of `batches` and in their order."""
+        """A column of any type, for the rows of `map` and in their order."""
         starts = np.cumsum([0, *map(len, self._batches)])
         parts = zip(starts, starts[1:], self._chosen, self._rows_meeting(where), strict=False)
         rows = [np.arange(start, end)[chosen][meeting] for start, end, chosen, meeting in parts]
@@ -187,8 +234,12 @@ class HeldRows:
             self._kept[node] = np.split(upto if node.column == "upto" else upto - tied / 2, ends)
 
 
-def _take(values: Vector, rows: Any) -> Vector:
-    return values[..., rows] if isinstance(rows, slice) else values.take(rows, axis=-1, mode="clip")
+def _take(values: Vector, rows: Any, out: Vector | None = None) -> Vector:
+    return (
+        values[..., rows]
+        if isinstance(rows, slice)
+        else values.take(rows, axis=-1, out=out, mode="clip")
+    )
 
 
 def _apply(node: Node, arguments: list[Any], size: int) -> Any:

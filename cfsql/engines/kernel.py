@@ -1,36 +1,17 @@
 """Cross-products and running sums in NumPy, for rows that are in this process."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
 from cfsql.builder.nodes import Array
 
-_WIDE = 40
-_usual_threads: list[int] = []
-
+# For each value of the grouping columns, a matrix for each product.
+Groups = dict[tuple[int, ...], list[Array]]
 # The values of the grouping columns and, for each product, an array of groups x left x right.
 Crossed = tuple[list[tuple[int, ...]], list[Array]]
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def blas_threads(width: int = 0) -> AbstractContextManager[object]:
-    """One thread for narrow matrices: more gain nothing, and spin while DuckDB wants the cores."""
-    if not _usual_threads:
-        _usual_threads.append(max((pool["num_threads"] for pool in _blas().info()), default=1))
-    limit: AbstractContextManager[object] = _blas().limit(
-        limits=_usual_threads[0] if width > _WIDE else 1, user_api="blas"
-    )
-    return limit
 
 
 class Factors(NamedTuple):
@@ -41,21 +22,24 @@ class Factors(NamedTuple):
     weight: Array
 
 
-def cross(
-    batches: Iterable[tuple[Sequence[Array], Sequence[Factors]]], shapes: Sequence[tuple[int, int]]
-) -> Crossed:
-    """The sums of `left * right * weight` over batches, each with its grouping columns."""
-    groups: dict[tuple[int, ...], list[Array]] = {}
-    with np.errstate(all="ignore"):
-        for codes, products in batches:
-            for group, rows in _split(codes):
-                if group not in groups:
-                    groups[group] = [np.zeros(shape) for shape in shapes]
-                taken = {
-                    id(m): m[:, rows] for product in products for m in product[:2] if m is not None
-                }
-                for total, (left, right, weight) in zip(groups[group], products, strict=True):
-                    total += _product(taken.get(id(left)), taken.get(id(right)), weight[rows])
+@np.errstate(all="ignore")
+def cross(codes: Sequence[Array], products: Sequence[Factors]) -> Groups:
+    """The sums of `left * right * weight` over one batch, for each value of its codes."""
+    groups = {}
+    for group, rows in _split(codes):
+        taken = {id(m): m[:, rows] for product in products for m in product[:2] if m is not None}
+        groups[group] = [
+            _product(taken.get(id(left)), taken.get(id(right)), weight[rows])
+            for left, right, weight in products
+        ]
+    return groups
+
+
+def combine(batches: Iterable[Groups], shapes: Sequence[tuple[int, int]]) -> Crossed:
+    groups: Groups = {}
+    for batch in batches:
+        for group, sums in batch.items():
+            groups[group] = list(map(np.add, groups[group], sums)) if group in groups else sums
     return list(groups), [
         np.array([sums[at] for sums in groups.values()]).reshape(len(groups), *shape)
         for at, shape in enumerate(shapes)

@@ -1,9 +1,9 @@
 """Rows on DuckDB, which runs in this process, so that NumPy can work on them too."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -16,6 +16,11 @@ from cfsql.engines.duck import DuckDB
 from cfsql.engines.held import HeldRows, Vector, batch_rows, to_vector
 from cfsql.engines.kernel import Crossed, Factors
 from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows
+from cfsql.engines.threads import in_parallel
+
+T = TypeVar("T")
+# Applies a function to each batch of some rows.
+Replay = Callable[[Callable[[list[Vector]], Any]], Iterator[Any]]
 
 # Past this many sums, streaming a table's columns to BLAS beats a SUM for each.
 _MOST_SQL_SUMS = 100
@@ -49,19 +54,21 @@ class LocalRows(Rows):
         self.settle(nodes)
         return self._held if self._held.can_compute(nodes) else None
 
-    def batches(self, nodes: Sequence[Node], where: Node = TRUE) -> Iterator[list[Vector]]:
-        """The nodes' values, for each batch of the rows that meet a condition."""
+    def map(
+        self, nodes: Sequence[Node], where: Node, function: Callable[[list[Vector]], T]
+    ) -> Iterator[T]:
+        """A function of the nodes' values, for each batch of the rows that meet a condition."""
         held = self._in_memory(nodes)
-        return held.batches(nodes, where) if held else self._stream(nodes, where)
+        return (
+            held.map(nodes, where, function) if held else map(function, self._stream(nodes, where))
+        )
 
-    def replayable(
-        self, nodes: Sequence[Node], where: Node
-    ) -> Callable[[], Iterable[list[Vector]]]:
-        """As `batches`, for many passes. They are kept if the stack is small enough to be held."""
+    def replayable(self, nodes: Sequence[Node], where: Node) -> Replay:
+        """As `map`, for many passes. The batches are kept if there is room."""
         held = self._in_memory(nodes)
         if held is None or not held.has_room_for(nodes):
-            return partial(self.batches, nodes, where)
-        return list(held.batches(nodes, where)).__iter__
+            return partial(self.map, nodes, where)
+        return partial(in_parallel, items=list(held.map(nodes, where, list)))
 
     def _stream(self, nodes: Sequence[Node], where: Node) -> Iterator[list[Vector]]:
         flat = [column for n in nodes for column in (n.columns if isinstance(n, Matrix) else [n])]
@@ -88,10 +95,11 @@ class LocalRows(Rows):
         if not is_simple or not (held := self._in_memory(nodes)):
             return super().aggregate(measures, by, where, limit)
         steps = [_REDUCTIONS[function] for function, _ in measures]
-        batches = [
-            [first(values) for (first, _), values in zip(steps, arrays, strict=True)]
-            for arrays in held.batches(nodes, where)
-        ]
+
+        def measure(arrays: list[Vector]) -> list[float]:
+            return [first(values) for (first, _), values in zip(steps, arrays, strict=True)]
+
+        batches = list(held.map(nodes, where, measure))
         if not batches:
             return super().aggregate(measures, by, where, limit)
         columns = zip(steps, np.array(batches, float).T, strict=True)
@@ -107,13 +115,13 @@ class LocalRows(Rows):
         if parts > _MOST_KERNEL_PARTS or not (is_wide or self._in_memory(nodes)):
             return super()._cross(crosses, codes, where, parts)
 
-        def arrange(arrays: list[Vector]) -> tuple[list[Vector], list[Factors]]:
+        def cross(arrays: list[Vector]) -> kernel.Groups:
             found = dict(zip(nodes, arrays, strict=True))
             matrices = {side: found[matrix] for side, matrix in sides.items()}
             products = [Factors(matrices.get(a), matrices.get(b), found[w]) for a, b, w in crosses]
-            return [found[code] for code in codes], products
+            return kernel.cross([found[code] for code in codes], products)
 
-        return kernel.cross(map(arrange, self.batches(nodes, where)), shapes)
+        return kernel.combine(self.map(nodes, where, cross), shapes)
 
     @contextmanager
     def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
@@ -126,7 +134,7 @@ class LocalRows(Rows):
         numbers = {name: node for name, node in varying.items() if name not in labels} or {
             "one": ONE
         }
-        batches = held.batches(list(numbers.values()), where)
+        batches = held.map(list(numbers.values()), where, list)
         frame = pl.concat([pl.DataFrame(dict(zip(numbers, b, strict=True))) for b in batches])
         frame = frame.with_columns(
             **{n: held.labels(column, where) for n, column in labels.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from cfsql import progress
 from cfsql.builder.nodes import Array, Node, add, number, times
-from cfsql.builder.slopes import ChainRule, compute
+from cfsql.builder.slopes import compute, slopes_of
 from cfsql.data.cohort import Cohort
 from cfsql.inference.influence import Influence
 from cfsql.inference.intervals import AT_BOUND, Scale
@@ -77,7 +77,7 @@ class Estimation:
 
     def _of_contrast(self, estimand: Estimand, groups: list[int]) -> list[Node]:
         sides = {side.node: side for side in estimand.sides}
-        slopes = ChainRule(sides)(estimand.node)
+        slopes = slopes_of(estimand.node, sides)
         values = {node: self._value(side) for node, side in sides.items()}
         shape = len(self.cohort.groups.parts)
         terms = [

@@ -5,6 +5,7 @@ chain rule then runs backwards over those few numbers, which leaves one expressi
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from cfsql.builder.nodes import (
     times,
     walk,
 )
-from cfsql.builder.slopes import ChainRule, compute
+from cfsql.builder.slopes import compute, slopes_of
 from cfsql.engines.rows import Cross, Rows
 
 
@@ -48,7 +49,7 @@ class Influence:
     def __init__(self, rows: Rows, estimates: Sequence[Node], others: Iterable[Node] = ()) -> None:
         """Measures the estimates, and in the same passes `others`, which need no errors."""
         self._rows = rows
-        self._chain = ChainRule()
+        self._chain = cache(slopes_of)
         self._links: dict[Block, list[Link]] = {}
         self._order = list(walk([b for e in estimates for b in self._chain(e)], self._earlier))
         blocks = [block for block in self._order if isinstance(block, Block)]

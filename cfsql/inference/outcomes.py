@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cfsql.builder.nodes import Node, apply
+from cfsql.builder.nodes import Node, apply, only
 from cfsql.data.terms import Term
 from cfsql.data.values import Outcome
 from cfsql.errors import SpecificationError
@@ -42,8 +42,8 @@ class Expectations:
     @cached_property
     def residual_variance(self) -> Node:
         """One for the arm or, under a saturated model, one for each cell."""
-        squares = apply("losses/squared", "loss", y=self.outcome.node, g=self.mu)
         rows = self.weighting.source(self.arm).where
+        squares = apply("losses/squared", "loss", y=only(rows, self.outcome.node), g=self.mu)
         return self.weighting.fitter.mean(squares, rows, self._prediction.cells)
 
     def of_loss(self, loss: Node) -> Node:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from cfsql.builder.nodes import Array, Fit, Named, Node, apply
-from cfsql.engines.kernel import blas_threads
 from cfsql.engines.rows import Rows
 from cfsql.nuisance import moments, newton
 from cfsql.nuisance.basis import Regressor
@@ -70,8 +69,7 @@ class FittedGLM:
 
 def fit(rows: Rows, regression: Regression, size: float, name: str, description: str) -> FittedGLM:
     passes = moments.passes(rows, regression, size)
-    with blas_threads(len(regression.columns)):
-        return FittedGLM(regression, newton.solve(passes), passes.centre, name, description)
+    return FittedGLM(regression, newton.solve(passes), passes.centre, name, description)
 
 
 def aliases_of(rows: Rows, regression: Regression, size: float) -> tuple[dict[int, Array], Array]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +17,11 @@ from cfsql.builder.nodes import ONE, TRUE, Array, Matrix, Named, Node, apply, do
 from cfsql.builder.vectors import Function
 from cfsql.engines.local import LocalRows
 from cfsql.engines.rows import Cross, Rows
+from cfsql.engines.threads import in_parallel
 
 # A subsample of this many cases and as many non-cases gives the start, if the rows are far more.
-_PILOT_ROWS = 15_000
+_PILOT_ROWS = 25_000
 _PILOT_ROWS_PER_COLUMN = 100
-_BLOCK_VALUES = 100_000
 
 
 @dataclass(frozen=True)
@@ -124,24 +126,25 @@ class ArrayPasses(Passes):
     def __init__(self, rows: LocalRows, regression: Regression, size: float) -> None:
         self.family = regression.family
         nodes = [Matrix(regression.columns), regression.response, regression.weight]
-        self._batches = rows.replayable(nodes, regression.where)
+        self._replay = rows.replayable(nodes, regression.where)
         share = max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * len(regression.columns)) / size
-        samples, sums = [], np.zeros(2)
-        for x, y, c in self._batches():
-            sums += c.sum(), np.dot(c, y)
-            samples.append(_case_control(x, y, c, share) if share < 0.25 else [x, y, c])
-        self.total_weight, self.mean_response = sums[0], sums[1] / sums[0]
+
+        def survey(batch: list[Array]) -> tuple[float, float, list[Array]]:
+            x, y, c = batch
+            return c.sum(), np.dot(c, y), _case_control(x, y, c, min(share, 1))
+
+        weights, responses, samples = zip(*self._replay(survey), strict=True)
+        self.total_weight = sum(weights)
+        self.mean_response = sum(responses) / self.total_weight
         self._sample = [np.concatenate(arrays, axis=-1) for arrays in zip(*samples, strict=True)]
         self.centre = np.r_[0, self._sample[0][1:].mean(axis=1)]
         self._has_pilot = share < 0.25 and self.family == "binomial"
-        if share >= 0.25:
-            self._batches = lambda: [self._sample]
 
     def pilot(self) -> Passes | None:
         if not self._has_pilot:
             return None
         pilot = copy(self)
-        pilot._batches = lambda: [self._sample]
+        pilot._replay = partial(in_parallel, items=[self._sample])
         return pilot
 
     def _formula(self, name: str) -> Function:
@@ -154,34 +157,27 @@ class ArrayPasses(Passes):
         }
         return values | {"mu": self._formula("mean")(values)}
 
-    @np.errstate(all="ignore")
     def __call__(self, coefficients: Array) -> Moments:
-        loss, gradient = 0.0, np.zeros(len(coefficients))
-        information = np.zeros((len(coefficients), len(coefficients)))
-        for columns, y, c in _in_blocks(self._batches()):
-            x = columns - self.centre[:, None]
+        @np.errstate(all="ignore")
+        def moments(batch: list[Array]) -> Moments:
+            x, y, c = batch
+            x = x - self.centre[:, None]
             values = self._predict(np.dot(coefficients, x)) | {"y": y}
-            loss += np.dot(c, self._formula("loss")(values))
-            gradient += np.dot(x, c * (y - values["mu"]))
+            gradient = np.dot(x, c * (y - values["mu"]))
             x *= np.sqrt(c * self._formula("variance")(values))
-            information += np.dot(x, x.T)
-        return Moments(loss, gradient, information)
+            return Moments(np.dot(c, self._formula("loss")(values)), gradient, np.dot(x, x.T))
 
-    @np.errstate(all="ignore")
+        return reduce(lambda a, b: Moments(*map(operator.add, a, b)), self._replay(moments))
+
     def gradient(self, coefficients: Array) -> Array:
         uncentre = uncentred(self.centre)
-        own, gradient = uncentre @ coefficients, np.zeros(len(coefficients))
-        for x, y, c in self._batches():
-            gradient += np.dot(x, c * (y - self._predict(np.dot(own, x))["mu"]))
-        return uncentre.T @ gradient
 
+        @np.errstate(all="ignore")
+        def sums(batch: list[Array]) -> Any:
+            x, y, c = batch
+            return np.dot(x, c * (y - self._predict(np.dot(uncentre @ coefficients, x))["mu"]))
 
-def _in_blocks(batches: Iterable[list[Array]]) -> Iterator[list[Array]]:
-    """Batches cut to a size that stays in the processor's cache."""
-    for batch in batches:
-        length = max(_BLOCK_VALUES // len(batch[0]), 4096)
-        for start in range(0, len(batch[1]), length):
-            yield [array[..., start : start + length] for array in batch]
+        return uncentre.T @ np.sum(list(self._replay(sums)), axis=0)
 
 
 def _case_control(x: Array, y: Array, c: Array, share: float) -> list[Array]:
