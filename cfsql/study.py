@@ -143,7 +143,10 @@ class Study:
         if not self._close.alive:
             raise Error("This study is closed. Open a new one.")
         with self._lock, progress.reporting(name), one_blas_thread():
-            result = verb(self._specification, *arguments)
+            try:
+                result = verb(self._specification, *arguments)
+            finally:
+                self._specification.release()
         for warning in result.warnings:
             warnings.warn(warning, AnalysisWarning, stacklevel=3)
         return result

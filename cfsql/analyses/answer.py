@@ -3,16 +3,22 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cfsql.analyses import cautions
 from cfsql.analyses.question import Question
 from cfsql.builder.script import Script
 from cfsql.errors import listing
 from cfsql.inference.estimates import Estimand, Estimate, Estimation
-from cfsql.inference.intervals import AT_BOUND, interval
+from cfsql.inference.intervals import AT_BOUND, Scale, interval
 from cfsql.inference.masses import Masses
 from cfsql.results import Result
+
+# Below this effective share of an arm, a few large weights make the variance itself uncertain.
+UNEVEN = 1 / 3
 
 
 class Line(NamedTuple):
@@ -31,36 +37,25 @@ def estimation_of(question: Question, lines: Sequence[Line]) -> Estimation:
 
 def answer(question: Question, lines: Sequence[Line]) -> Result:
     cohort, setting = question.cohort, question.setting
-    try:
-        estimates = estimation_of(question, lines).estimates(question.freedom)
-    finally:
-        cohort.rows.release()
-    cautions.note_weights(question, cautions.weight_sums(question))
+    estimates = estimation_of(question, lines).estimates(question.freedom)
+    cautions.note_weights(question)
     _note_degenerate(question, lines, estimates)
     shared = {"setting": setting.name, "population": setting.population}
     labels = [line.labels | shared | {"estimator": line.masses[0].estimator} for line in lines]
-    levels = {
-        group: {
-            f.text: f.level(code)
-            for f, code in zip(cohort.by, cohort.groups.parts[group], strict=True)
-        }
-        for group in question.groups
-    }
+    levels = {group: cohort.levels(group) for group in question.groups}
     sizes = {masses: cohort.rows.value(masses.ess) for line in lines for masses in line.masses}
-    records = [
-        own
-        | levels[group]
-        | _numbers(estimates[line.estimand, group], line.estimand, question.choices.confidence)
-        | {"n": _people(line, group), "ess": min(sizes[masses][group] for masses in line.masses)}
-        for group in question.groups
-        for line, own in zip(lines, labels, strict=True)
-    ]
+    records = []
+    for group, (line, own) in product(question.groups, zip(lines, labels, strict=True)):
+        found = estimates[line.estimand, group]
+        freedom = found.degrees_of_freedom
+        if any(m.is_weighted and sizes[m][group] < UNEVEN * m.sources[group] for m in line.masses):
+            freedom = min(freedom, 2 * found.effective_units)
+        numbers = _numbers(found, line.estimand.scale, question.choices.confidence, freedom)
+        ess = min(float(np.nan_to_num(sizes[masses][group])) for masses in line.masses)
+        records.append(own | levels[group] | numbers | {"n": _people(line, group), "ess": ess})
+    nodes = [line.estimand.node for line in lines]
     script = Script(
-        question.stack.recipe(),
-        cohort.rows.where,
-        [(own, line.estimand.node) for line, own in zip(lines, labels, strict=True)],
-        cohort.groups,
-        levels,
+        question.stack.recipe(), cohort.rows.where, labels, nodes, cohort.groups, levels
     )
     write = partial(script.write, question.stack.engine.dialect)
     return Result(records, [factor.text for factor in cohort.by], question.notes, write)
@@ -72,14 +67,12 @@ def _people(line: Line, group: int) -> int:
     return sum(counts) if line.masses[0].estimator == "naive" else counts[0]
 
 
-def _numbers(found: Estimate, estimand: Estimand, confidence: float) -> dict[str, Any]:
+def _numbers(found: Estimate, scale: Scale, confidence: float, freedom: float) -> dict[str, Any]:
     if math.isnan(found.value):
         return {}
     if math.isnan(found.error):
         return {"estimate": found.value}
-    low, high = interval(
-        found.value, found.error, estimand.scale, confidence, found.degrees_of_freedom
-    )
+    low, high = interval(found.value, found.error, scale, confidence, freedom)
     return {
         "estimate": found.value,
         "std_error": found.error,
@@ -95,7 +88,7 @@ def _note_degenerate(
     faults: dict[str, tuple[dict[str, None], dict[int, None]]] = {}
     for line in lines:
         for group in question.groups:
-            value, error, _ = estimates[line.estimand, group]
+            value, error, *_ = estimates[line.estimand, group]
             is_share = line.estimand.scale == "logit"
             if math.isnan(value):
                 fault = (

@@ -43,9 +43,9 @@ def in_groups(question: Question, groups: list[int]) -> str:
     return f" where {describe_part(cohort.by, cohort.groups.parts[groups[0]])}{more}"
 
 
-def note_weights(question: Question, sums: dict[Arm, WeightSums]) -> None:
+def note_weights(question: Question) -> None:
     cohort, notes, choices = question.cohort, question.notes, question.choices
-    for arm, nodes in sums.items():
+    for arm, nodes in weight_sums(question).items():
         target, raw, trimmed, capped, ess = (cohort.rows.value(node) for node in nodes)
         source = question.weighting.source(arm).plural
         people = cohort.people(question.setting.sources, arm)

@@ -215,9 +215,8 @@ class Question:
             own_arm = None if self._naive_ignores_arm else arm
             rows = cohort.having(setting.sources, own_arm)
             c = only(rows, weighting.fitter.c)
-            return Masses(
-                estimator, c, c, c, rows, *shared, cohort.people(setting.sources, own_arm)
-            )
+            people = cohort.people(setting.sources, own_arm)
+            return Masses(estimator, c, c, c, rows, *shared, people, people)
         source, t = weighting.source(arm), weighting.t
         if {"om", "dr"} & set(
             self.choices.estimators
@@ -228,7 +227,8 @@ class Question:
             r = apply("weights/normalize", "r", r=r, t=t, grp=cohort.groups)
         others = set(setting.targets) - set(setting.sources)
         people = cohort.people(setting.sources) + cohort.people(others, weighting.target_arm)
-        return Masses(estimator, t, r, unscaled, source.where, *shared, people)
+        sources = cohort.people(setting.sources, arm)
+        return Masses(estimator, t, r, unscaled, source.where, *shared, people, sources)
 
     def _trimmed(self, arm: Arm, source: Group) -> Node:
         if arm not in self.weights:

@@ -32,6 +32,11 @@ class Specification:
     rows: dict[Node, Rows] = field(default_factory=dict)
     memories: dict[Rows, Memory] = field(default_factory=dict)
 
+    def release(self) -> None:
+        """Free what a question kept that is as long as the data. Fits and totals stay."""
+        for rows in self.rows.values():
+            rows.release()
+
     def require_baseline(self, text: str, option: str, may_read_treatment: bool = False) -> None:
         """Refuse a text that gives away the outcome or the treatment."""
         stack = self.stack

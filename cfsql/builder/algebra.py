@@ -124,6 +124,8 @@ def differentiate(tree: Tree, column: str) -> Tree:
         match node:
             case exp.Column():
                 return literal(1)
+            case exp.Predicate() | exp.Connector() | exp.Not():
+                return literal(0)
             case exp.Paren() | exp.Nullif() | exp.Coalesce():
                 return slope(node.this)
             case exp.Neg():

@@ -146,13 +146,14 @@ def _description(node: Node) -> str:
 class Script:
     stack: Callable[[], Tree]
     where: Node
-    lines: Sequence[tuple[Mapping[str, Any], Node]]
+    labels: Sequence[Mapping[str, Any]]
+    estimates: Sequence[Node]
     key: Key
     # For each part of the key that is reported, its levels by column.
     levels: Mapping[int, Mapping[str, Any]]
 
     def write(self, dialect: str) -> str:
-        below = walk([n for _, n in self.lines], lambda n: () if isinstance(n, Total) else n.inputs)
+        below = walk(self.estimates, lambda n: () if isinstance(n, Total) else n.inputs)
         totals = [node for node in below if isinstance(node, Total)]
         first = "stack" if self.where is TRUE else "analysed"
         steps = Steps(dialect, [*self.key.codes, *(total.summand for total in totals)], first)
@@ -165,7 +166,8 @@ class Script:
             head += f"analysed AS (\n  SELECT * FROM stack WHERE {expression(self.where, dialect)}\n),\n"
         columns = {total: Column(name) for total, name in names.items()}
         selects = [
-            self._estimate(labels, node, summed, dialect, columns) for labels, node in self.lines
+            self._estimate(labels, node, summed, dialect, columns)
+            for labels, node in zip(self.labels, self.estimates, strict=True)
         ]
         final = _comment("The estimates.") + "\nUNION ALL\n".join(selects)
         return "WITH\n" + head + steps.text(final)
@@ -178,7 +180,7 @@ class Script:
         dialect: str,
         columns: Mapping[Any, Node],
     ) -> str:
-        names = [n for n in _LABELS if any(own.get(n) is not None for own, _ in self.lines)]
+        names = [n for n in _LABELS if any(own.get(n) is not None for own in self.labels)]
         shown = {
             name: _constant(labels.get(name), "DOUBLE" if name == "threshold" else "TEXT")
             for name in names

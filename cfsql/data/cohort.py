@@ -186,6 +186,11 @@ class Cohort:
                 found[position[part]] += round(people)
         return found
 
+    def levels(self, group: int) -> dict[str, object]:
+        """A group's value of each `by` column."""
+        codes = zip(self.by, self.groups.parts[group], strict=True)
+        return {factor.text: factor.level(code) for factor, code in codes}
+
     def arms(self, sample: int) -> list[int]:
         return sorted({arm for s, arm, _ in self._census if s == sample and arm is not None})
 

@@ -35,6 +35,7 @@ class Estimate(NamedTuple):
     value: float
     error: float
     degrees_of_freedom: float
+    effective_units: float
 
 
 class Estimation:
@@ -96,7 +97,7 @@ class Estimation:
             if (z := self.influence_values(estimand).get(group)) is not None
         }
         spread = design_variance(self.cohort, list(influences.values()), freedom)
-        found = {(e, g): Estimate(np.nan, np.nan, np.inf) for e in self.values for g in self.groups}
-        for (estimand, group), variance, df in zip(influences, *spread, strict=True):
-            found[estimand, group] = Estimate(self.values[estimand][group], variance**0.5, df)
+        found = {(e, g): Estimate(*[np.nan] * 4) for e in self.values for g in self.groups}
+        for (estimand, group), variance, *sizes in zip(influences, *spread, strict=True):
+            found[estimand, group] = Estimate(self.values[estimand][group], variance**0.5, *sizes)
         return found

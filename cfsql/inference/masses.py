@@ -23,8 +23,14 @@ class Masses:
     f: Node
     groups: Key
     expectations: Expectations
-    # The people analysed, in each group.
+    # In each group: the people analysed, and those of them whose outcomes are used.
     people: Counter[int]
+    sources: Counter[int]
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether fitted or known chances weight its outcomes."""
+        return self.estimator != "om" and self.r is not self.t
 
     @property
     def y(self) -> Node:

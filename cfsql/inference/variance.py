@@ -17,6 +17,8 @@ from cfsql.engines.rows import MOST_COLUMNS
 class Spread(NamedTuple):
     variance: Array
     degrees_of_freedom: Array
+    # The number of equally influential units that would give as steady a variance.
+    effective_units: Array
 
 
 def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, float]) -> Spread:
@@ -26,16 +28,17 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
     for sample in design.samples:
         kind = tuple(design.has(option, sample) for option in DESIGN_OPTIONS)
         alike.setdefault(kind, []).append(sample)
-    variances = {sample: np.zeros(len(values)) for sample in design.samples}
+    # For each sample, the variances and the sums of fourth powers.
+    sums = {sample: np.zeros((2, len(values))) for sample in design.samples}
     for samples in alike.values():
         for start in range(0, len(values), MOST_COLUMNS):
             some = values[start : start + MOST_COLUMNS]
             for sample, *found in _variances(cohort, samples, some):
-                variances[sample][start : start + len(some)] = np.maximum(np.array(found, float), 0)
-    total = np.sum(list(variances.values()), axis=0)
+                sums[sample][:, start : start + len(some)] = np.array(found, float).reshape(2, -1)
+    variance, fourth_powers = np.maximum(np.sum(list(sums.values()), axis=0), 0)
     with np.errstate(all="ignore"):
-        inverse = np.sum([(v / total) ** 2 / freedom[s] for s, v in variances.items()], axis=0)
-        return Spread(total, 1 / np.nan_to_num(inverse))
+        inverse = np.sum([(own[0] / variance) ** 2 / freedom[s] for s, own in sums.items()], axis=0)
+        return Spread(variance, 1 / np.nan_to_num(inverse), variance**2 / fourth_powers)
 
 
 def _sizes(cohort: Cohort, samples: Sequence[int]) -> str:
