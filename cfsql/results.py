@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from html import escape
@@ -14,6 +15,7 @@ from cfsql.notes import Notes
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _ALWAYS = dict.fromkeys(["metric", "estimator", "setting", "population", "under"], pl.String)
 _WHERE_THEY_APPLY = {"model": pl.String, "versus": pl.String, "threshold": pl.Float64}
@@ -63,6 +65,12 @@ class Result:
         except ImportError:
             raise Error("`to_pandas` needs pandas. Install it, or use `to_polars`.") from None
 
+    def plot(self) -> Figure:
+        """The estimates and their intervals, as a Matplotlib figure."""
+        from cfsql.plots import forest  # Matplotlib is slow to import
+
+        return forest(self._table)
+
     @cached_property
     def sql(self) -> str:
         """A statement that computes the estimates from the data, with the fitted coefficients."""
@@ -73,11 +81,12 @@ class Result:
         table = self._table
         same = [name for name in _HEADING_COLUMNS if table[name].drop_nulls().n_unique() == 1]
         heading = ", ".join(f"{name}: {table[name].drop_nulls()[0]}" for name in same)
+        decimals = _decimals(table["std_error"])
         columns = [
             (
                 column.name,
                 column.dtype.is_numeric(),
-                [_cell(column.name, value) for value in column],
+                [_cell(column.name, value, decimals) for value in column],
             )
             for column in table.head(_MOST_ROWS_SHOWN).drop(same)
             if column.name != "under" or not column.is_null().all()
@@ -110,24 +119,22 @@ class Result:
             [cell("td", text, is_numeric) for text in texts] for _, is_numeric, texts in columns
         ]
         body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+        notes = "".join(f"<p>{escape(line)}</p>" for line in below)
         return (
             f"<div><table><caption>{escape(heading)}</caption><thead><tr>{header}</tr></thead>"
-            f"<tbody>{body}</tbody></table>{''.join(f'<p>{escape(line)}</p>' for line in below)}</div>"
+            f"<tbody>{body}</tbody></table>{notes}</div>"
         )
 
 
-def _cell(column: str, value: object) -> str:
+def _decimals(errors: pl.Series) -> int:
+    """Enough for three digits of a typical standard error."""
+    typical = errors.filter(errors > 1e-12).median()
+    return max(2 - math.floor(math.log10(typical)), 0) if isinstance(typical, float) else 4
+
+
+def _cell(column: str, value: object, decimals: int) -> str:
     if value is None:
         return ""
-    if column in ("n", "ess"):
-        return f"{value:,.0f}"
-    if column in _NUMBERS and isinstance(value, float):
-        size = abs(value)
-        return (
-            f"{value:,.1f}"
-            if size >= 1000
-            else f"{value:.4f}"
-            if size >= 1e-3 or not size
-            else f"{value:.2e}"
-        )
+    if column in _NUMBERS and not isinstance(value, str):
+        return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
     return " ".join(str(value).splitlines())

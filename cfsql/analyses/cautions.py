@@ -30,7 +30,7 @@ def weight_sums(question: Question) -> dict[Arm, WeightSums]:
         capped = raw if trimmed is raw else only(combine("a < b", a=trimmed, b=raw), f)
         totals = [Total(node, groups) for node in (question.weighting.t, raw, trimmed, capped)]
         ess = apply("weights/effective_size", "ess", r=trimmed, f=f, grp=groups)
-        sums[arm] = WeightSums(*totals, ess)
+        sums[arm] = WeightSums._make([*totals, ess])
     return sums
 
 

@@ -34,7 +34,7 @@ class Question:
     def __init__(
         self, specification: Specification, choices: Choices, scores: Sequence[str] = ()
     ) -> None:
-        """With `scores`, the predictions to evaluate, only the test rows of a split are analysed."""
+        """With `scores`, the predictions to evaluate, only a split's test rows are analysed."""
         self.specification, self.choices = specification, choices
         self.stack = stack = specification.stack
         self.setting = choose_setting(stack, choices.setting, choices.population)

@@ -14,6 +14,7 @@ from sqlglot import exp
 
 from cfsql.builder import algebra, vectors
 from cfsql.builder.algebra import Tree
+from cfsql.builder.text import double
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the folder inside the package; a checkout keeps it at the top.
@@ -67,20 +68,20 @@ class Formula:
     def sql(self, dialect: str, arguments: list[str]) -> str:
         """The formula in a dialect, around the SQL of its inputs."""
         if dialect not in self._variants:
-            slots = self.tree.transform(self._slot)
+            slots = self.tree.transform(self._slot, dialect)
             self._variants[dialect] = _SLOT.split(slots.sql(dialect, comments=False))
         pieces = self._variants[dialect].copy()
         pieces[1::2] = [arguments[int(slot)] for slot in pieces[1::2]]
         return "".join(pieces)
 
-    def _slot(self, node: Tree) -> Tree:
+    def _slot(self, node: Tree, dialect: str) -> Tree:
         if isinstance(node, exp.Column):
             return exp.column(f"__{self.inputs.index(node.name)}__")
         if isinstance(node, exp.Literal) and node.is_number:
             # Beside a double, a whole number is read as one. Anything else might be a DECIMAL.
             beside = isinstance(node.parent, exp.Binary | exp.Nullif | exp.Coalesce | exp.Case)
             if not (beside and node.is_int):
-                return exp.cast(node, "DOUBLE")
+                return exp.var(double(float(node.this), dialect))
         return node
 
 

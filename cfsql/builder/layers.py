@@ -127,7 +127,8 @@ class Layers:
 
     def _operand(self, node: Node) -> str:
         text = self.sql(node)
-        return text if text.isidentifier() or text[0].isdigit() and " " not in text else f"({text})"
+        is_atom = text.isidentifier() or (text[0].isdigit() and " " not in text)
+        return text if is_atom else f"({text})"
 
     def definition(self, node: Node) -> str:
         match node:
@@ -202,7 +203,8 @@ def select(
     for layer in plan.layers:
         added, joins = plan.project(layer)
         columns = ", ".join(layer.carried + added)
-        source = f"(SELECT {columns} FROM {' '.join([source, *joins])}{condition}{_fence(dialect, joins)}) AS layer"
+        body = " ".join([source, *joins]) + condition + _fence(dialect, joins)
+        source = f"(SELECT {columns} FROM {body}) AS layer"
         condition = ""
     columns = ", ".join(f"{plan.sql(node)} AS {name}" for name, node in outputs.items())
     return f"SELECT {columns} FROM {source}{condition}{_fence(dialect, [])}"

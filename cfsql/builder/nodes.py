@@ -238,11 +238,12 @@ class Fit(Block):
 
 def bind(source: Formula, values: Mapping[str, Node]) -> Node:
     """A formula applied to nodes. A `SUM` becomes a total, over the key that it names."""
-    arguments = {}
+    arguments: dict[str, Node] = {}
     for name in source.inputs:
         if name in source.totals:
             summand, partition = source.totals[name]
             key = values[partition] if partition else EVERYONE
+            assert isinstance(key, Key)
             arguments[name] = Total(bind(summand, values), key)
         else:
             arguments[name] = values[name]
@@ -367,7 +368,7 @@ def dot(columns: Sequence[Node], coefficients: Array) -> Node:
 
 def per_part(key: Key, values: Array) -> Node:
     """One number for each part of a key, as a value for each row."""
-    (nonzero,) = np.nonzero(values)
+    nonzero = np.flatnonzero(values).tolist()
     if len(nonzero) <= 1:
         return add(only(key.holds(part), number(values[part])) for part in nonzero)
     return Pick(key, tuple(values.tolist()))

@@ -29,7 +29,14 @@ from cfsql.builder.nodes import (
 from cfsql.builder.relations import relation
 
 _STAGES = {"models": "scored", "weights": "weights", "masses": "masses", "losses": "masses"}
-_ORDER = ["scored", "weights", "masses", "pairs"]
+_PURPOSES = {
+    "scored": "What the nuisance models predict.",
+    "weights": "Who is averaged over, and who stands in for them.",
+    "masses": "The pseudo-population of each estimator.",
+    "pairs": "What each row is paired with.",
+    "joined": "Each row, beside the sums that the next step reads.",
+}
+_ORDER = list(_PURPOSES)
 
 
 def _comment(text: str) -> str:
@@ -92,14 +99,16 @@ class Steps(Layers):
         own = [node for node in layer.added if not isinstance(node, Total | Running)]
         columns, joins = self.project(Layer([], own))
         said = [_description(node) for node in own]
-        columns = [
-            _comment(text if text not in said[:at] else "") + column
-            for at, (text, column) in enumerate(zip(said, columns, strict=True))
-        ]
+        comments = [text for text in dict.fromkeys(said) if text]
+        if comments[1:]:
+            columns = [
+                _comment(text if text not in said[:at] else "") + column
+                for at, (text, column) in enumerate(zip(said, columns, strict=True))
+            ]
         totals = [node for node in layer.added if isinstance(node, Total)]
         for key in dict.fromkeys(total.key for total in totals):
             names = {total: self.names[total] for total in totals if total.key is key}
-            step = self.sums("sums", "Sums that the next step reads.", names, key)
+            step = self.sums("sums", "Sums over the rows so far.", names, key)
             columns += [f"{step}.{name}" for name in names.values()]
             joins.append(self.join(step, step, _group_names(key), key.codes))
         for node in layer.added:
@@ -109,8 +118,8 @@ class Steps(Layers):
                 on = [*_group_names(node.key), "g"]
                 joins.append(self.join(step, step, on, [*node.key.codes, node.score]))
         carried = [", ".join(layer.carried)] if layer.carried else []
-        stage = _ORDER[max(self.stage(node) for node in layer.added)]
-        what = f"Adds {', '.join(self.names[node] for node in layer.added)}."
+        stage = _ORDER[max(map(self.stage, own))] if comments else "joined"
+        what = comments[0] if len(comments) == 1 else _PURPOSES[stage]
         self.last = self.add(
             stage, what, _select(carried + columns, "\n".join([self.last, *joins]))
         )
@@ -138,7 +147,7 @@ def _group_names(key: Key) -> list[str]:
 
 def _description(node: Node) -> str:
     if isinstance(node, Named):
-        return f"From {node.comment}." if node.comment else ""
+        return node.comment
     return file_summary(node.formula.file) if isinstance(node, Call) else ""
 
 
@@ -163,7 +172,8 @@ class Script:
         head += f"stack AS (\n{self.stack().sql(dialect, pretty=True)}\n),\n"
         if self.where is not TRUE:
             head += _comment("The rows that it analyses.")
-            head += f"analysed AS (\n  SELECT * FROM stack WHERE {expression(self.where, dialect)}\n),\n"
+            condition = expression(self.where, dialect)
+            head += f"analysed AS (\n  SELECT * FROM stack WHERE {condition}\n),\n"
         columns = {total: Column(name) for total, name in names.items()}
         selects = [
             self._estimate(labels, node, summed, dialect, columns)

@@ -80,7 +80,7 @@ class Cohort:
         notes: Notes,
         known_rows: dict[Node, Rows],
     ) -> None:
-        """`known_rows` is the study's store, through which questions on the same rows share work."""
+        """`known_rows` is the study's store, so that questions on the same rows share work."""
         self.design = design
         self.stack: Stack = design.stack
         self.by = list(by)

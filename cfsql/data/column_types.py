@@ -33,7 +33,7 @@ _CASTS: dict[Kind, str] = {
 
 
 def settle(opened: Mapping[Table, Collection[str]]) -> dict[str, str]:
-    """Type the newly opened columns. Gives a note for each column of digits that is kept as text."""
+    """Type the newly opened columns. Gives a note for each column of digits kept as text."""
     columns: dict[str, list[tuple[Delimited, str, Counter[str]]]] = {}
     for table, names in opened.items():
         if isinstance(table, Delimited):

@@ -135,7 +135,7 @@ class Design:
         return {"s": self.sample, "stratum": stratum, **cluster}
 
     def sizes(self, samples: Sequence[int]) -> str:
-        """A query for the number of units in each stratum of samples that share a kind of design."""
+        """A query for the units in each stratum, of samples that share a kind of design."""
         stack, first = self.stack, samples[0]
         fpc = Column("fpc") if self.has("fpc", first) else ZERO
         columns = self.unit_columns(first) | {"fpc": fpc}
@@ -147,7 +147,7 @@ class Design:
         return relation("variance/sizes", stack.engine.dialect, {"sampled": sampled})
 
     def degrees_of_freedom(self, sample: int) -> float:
-        """Clusters less strata, or infinity without clusters. Refuses strata that give no variance."""
+        """Clusters less strata, or infinity without clusters. Refuses a stratum of one unit."""
         stack = self.stack
         if not any(self.has(option, sample) for option in ("strata", "cluster", "fpc")):
             return float("inf")

@@ -96,13 +96,15 @@ def with_treatment(text: str, treatment: str, level: object, names: Collection[s
     fixed = spelled(text, names).transform(place).sql("duckdb")
     if columns_of(treatment, names) <= columns_of(fixed, names):
         raise SpecificationError(
-            f"`{text}` reads the treatment's columns, and not as `{treatment}`, so it cannot be set "
-            "to an arm. Write the treatment in the term just as in `treatment=`."
+            f"`{text}` reads the treatment's columns, and not as `{treatment}`, so it cannot be "
+            "set to an arm. Write the treatment in the term just as in `treatment=`."
         )
     return fixed
 
 
 def as_double(tree: Tree, kind: Kind) -> Tree:
+    if isinstance(tree, exp.Cast) and tree.is_type("double"):
+        return tree
     if kind == "boolean":
         tree = exp.Cast(this=tree, to=exp.DataType(this=exp.DType.INT))
     return exp.Cast(this=tree, to=exp.DataType(this=exp.DType.DOUBLE))

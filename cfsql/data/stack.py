@@ -137,7 +137,7 @@ class Stack:
 
     @property
     def keeps_excluded_rows(self) -> bool:
-        """Under a design, rows that fail `where=` stay, as their clusters and strata still count."""
+        """Under a design, rows that fail `where=` stay, as their clusters still count."""
         return any(self._is_domain(one) for one in self.inputs)
 
     def _is_domain(self, source: Input) -> bool:
@@ -209,8 +209,9 @@ class Stack:
         clash = clashing_levels(factor.known_levels)
         if clash and any(isinstance(one.table, Delimited) for one in factor.trees):
             raise DataError(
-                f"`{factor.text}` has both {clash[0]!r} and {clash[1]!r}. Use `lower({factor.text})` "
-                f"if they are one level, or `factor({factor.text})` if they are two."
+                f"`{factor.text}` has both {clash[0]!r} and {clash[1]!r}. "
+                f"Use `lower({factor.text})` if they are one level, or `factor({factor.text})` "
+                "if they are two."
             )
 
     def snapshot(self) -> None:

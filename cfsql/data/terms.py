@@ -58,10 +58,8 @@ def _term(text: str, names: Collection[str]) -> Term:
             f"The term `{text}` reads no column. Every model has an intercept."
         )
     operands = list(_operands(tree))
-    if (
-        len(operands) == 1
-        and not _is_wrapper(tree)
-        or not all(o.find(exp.Column) for o in operands)
+    if (len(operands) == 1 and not _is_wrapper(tree)) or not all(
+        o.find(exp.Column) for o in operands
     ):
         return Term(text, (Part(_without_wrappers(text, tree, text)),))
     return Term(text, tuple(_part(text, operand, names) for operand in operands))

@@ -75,7 +75,7 @@ def _open(resources: ExitStack) -> duckdb.DuckDBPyConnection:
 def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
     """One empty database for each process, as opening one costs more than a small analysis."""
     resources = ExitStack()
-    atexit.register(lambda: os.getpid() == process and resources.close())
+    atexit.register(lambda: resources.close() if os.getpid() == process else None)
     return _open(resources)
 
 

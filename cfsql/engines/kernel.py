@@ -1,7 +1,7 @@
 """Cross-products and running sums in NumPy, for rows that are in this process."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +46,7 @@ def combine(batches: Iterable[Groups], shapes: Sequence[tuple[int, int]]) -> Cro
     ]
 
 
-def _product(left: Array | None, right: Array | None, weight: Array) -> Array:
+def _product(left: Array | None, right: Array | None, weight: Array) -> Any:
     if left is None:
         return weight.sum(keepdims=True) if right is None else np.dot(right, weight)
     return np.dot(left, weight)[:, None] if right is None else np.dot(left * weight, right.T)
@@ -78,6 +78,6 @@ def running_sums(
     tie_of_row[order] = np.cumsum(new_tie) - 1
     first_ties = np.flatnonzero(new_part[new_tie])
     for mass in masses:
-        tied = np.bincount(tie_of_row, mass)
+        tied = np.bincount(tie_of_row, mass).astype(float, copy=False)
         upto = np.concatenate([np.cumsum(within) for within in np.split(tied, first_ties[1:])])
         yield upto[tie_of_row], tied[tie_of_row]

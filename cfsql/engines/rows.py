@@ -121,7 +121,7 @@ class Rows:
         parts, sums = self.cross([*own, *crosses], [*(total.key for total in totals), *keys])
         for total, found in zip(totals, sums, strict=False):
             values = np.bincount(parts[total.key], found[:, 0, 0], len(total.key.parts))
-            self.totals[total] = values
+            self.totals[total] = values.astype(float)
         return parts, sums[len(totals) :]
 
     def stages(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:

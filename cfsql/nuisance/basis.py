@@ -79,7 +79,7 @@ class Basis:
         self, terms: Sequence[Term], arm: int | None = None, is_added: bool = False
     ) -> list[Regressor]:
         stack = self.cohort.stack
-        found = []
+        found: list[Regressor] = []
         for term in terms:
             variables = [variable_of(stack, part) for part in term.parts]
             factors = tuple(variable for variable in variables if isinstance(variable, Factor))

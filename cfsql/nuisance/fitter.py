@@ -169,7 +169,11 @@ class Fitter:
         cells = self.cells(factors)
         if target is not None:
             self.require_support(model, task.rows, target, task.size)
-        node = Named(self.mean(task.response, task.rows.where, cells), task.name, task.description)
+        node = Named(
+            self.mean(task.response, task.rows.where, cells),
+            task.name,
+            f"The cell means of {task.description}.",
+        )
         return Prediction(node, node, tuple(factor.text for factor in factors), cells)
 
     def require_support(self, model: Model, source: Group, target: Group, size: float) -> None:

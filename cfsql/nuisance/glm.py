@@ -37,7 +37,10 @@ class FittedGLM:
             prediction = self._predict(columns, self.solution.coefficients)
             origin = self._blocks.get(self.regression.columns)
             block = Fit(
-                Named(prediction, self.name, self.description), self._solve, columns, origin
+                Named(prediction, self.name, f"The prediction of {self.description}."),
+                self._solve,
+                columns,
+                origin,
             )
             block.variance = apply(f"models/{self.regression.family}", "variance", mu=block)
             self._blocks[columns] = block

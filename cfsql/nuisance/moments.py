@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -46,7 +46,9 @@ def _link_values(eta: Node) -> dict[str, Node]:
 
 
 def predicted(family: str, columns: Sequence[Node], coefficients: Array) -> Node:
-    eta = Named(dot(columns, coefficients), "eta")
+    eta = Named(
+        dot(columns, coefficients), "eta", "A linear predictor, with its fitted coefficients."
+    )
     return apply(f"models/{family}", "mean", **_link_values(eta))
 
 
@@ -167,7 +169,8 @@ class ArrayPasses(Passes):
             x *= np.sqrt(c * self._formula("variance")(values))
             return Moments(np.dot(c, self._formula("loss")(values)), gradient, np.dot(x, x.T))
 
-        return reduce(lambda a, b: Moments(*map(operator.add, a, b)), self._replay(moments))
+        batches: Iterator[Moments] = self._replay(moments)
+        return reduce(lambda a, b: Moments(*map(operator.add, a, b)), batches)
 
     def gradient(self, coefficients: Array) -> Array:
         uncentre = uncentred(self.centre)
@@ -177,7 +180,8 @@ class ArrayPasses(Passes):
             x, y, c = batch
             return np.dot(x, c * (y - self._predict(np.dot(uncentre @ coefficients, x))["mu"]))
 
-        return uncentre.T @ np.sum(list(self._replay(sums)), axis=0)
+        gradient: Array = np.sum(list(self._replay(sums)), axis=0)
+        return uncentre.T @ gradient
 
 
 def _case_control(x: Array, y: Array, c: Array, share: float) -> list[Array]:

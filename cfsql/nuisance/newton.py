@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cfsql.builder.nodes import Array
 from cfsql.nuisance.moments import Moments, Passes
@@ -50,12 +51,14 @@ def find_aliases(gram: Array) -> dict[int, Array]:
         return {}
     kept = np.delete(np.arange(size), dropped)
     combinations = np.zeros((size, len(dropped)))
-    combinations[kept] = -np.linalg.solve(unit[np.ix_(kept, kept)], unit[np.ix_(kept, dropped)])
+    combinations[kept] = -np.linalg.solve(
+        unit[np.ix_(kept, kept)], unit[np.ix_(kept, np.array(dropped))]
+    )
     combinations[dropped, range(len(dropped))] = 1
     return {at: combinations[:, k] * scale[at] / scale for k, at in enumerate(dropped)}
 
 
-def _inverse(information: Array, kept: Array) -> Array:
+def _inverse(information: Array, kept: NDArray[np.intp]) -> Array:
     """The inverse for the kept columns. Directions that rounding has emptied are left alone."""
     block = information[np.ix_(kept, kept)]
     scale = np.sqrt(np.maximum(np.diag(block), np.finfo(float).tiny))
@@ -143,7 +146,7 @@ def solve(passes: Passes) -> Solution:
     for _ in range(MOST_STEPS):
         inverse = _inverse(now.information, kept)
         step = inverse @ now.gradient
-        previous, gain = gain, step @ now.gradient
+        previous, gain = gain, float(step @ now.gradient)
         # A step that is long, and yet gains nothing, moves only rows that are fitted as certain.
         drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
         is_close = (

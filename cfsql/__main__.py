@@ -1,0 +1,5 @@
+import sys
+
+from cfsql.cli import main
+
+sys.exit(main())

@@ -1,0 +1,36 @@
+"""A result as a picture."""
+
+import polars as pl
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = {"naive": "#999999", "om": "#E69F00", "ipw": "#009E73", "dr": "#0072B2"}
+_NO_EFFECT = {"difference": 0, "ratio": 1, "odds_ratio": 1}
+_NOT_LABELS = ("metric", "estimate", "std_error", "conf_low", "conf_high", "se_method", "n", "ess")
+
+
+def forest(table: pl.DataFrame) -> Figure:
+    """Each estimate with its interval, in a panel for each metric and for its paired contrasts."""
+    is_contrast = pl.col("versus").is_not_null() if "versus" in table.columns else pl.lit(False)
+    panels = table.group_by("metric", is_contrast.alias("is contrast"), maintain_order=True)
+    parts = [(str(metric), bool(contrast), rows) for (metric, contrast), rows in panels]
+    heights = [0.9 + 0.24 * rows.height for _, _, rows in parts]
+    figure = Figure(figsize=(7, min(sum(heights), 200)), layout="constrained")
+    grid = figure.subplots(len(parts), squeeze=False, height_ratios=heights)
+    for (axes,), (metric, contrast, rows) in zip(grid, parts, strict=True):
+        varying = [n for n in rows.columns if n not in _NOT_LABELS and rows[n].n_unique() > 1]
+        labels = []
+        for at, row in enumerate(rows.iter_rows(named=True)):
+            colour = _COLOURS[row["estimator"]]
+            axes.plot([row["conf_low"], row["conf_high"]], [at, at], color=colour)
+            axes.plot([row["estimate"]], [at], "o", color=colour)
+            named = [row[n] if n == "estimator" else f"{n} {row[n]}" for n in varying]
+            labels.append(", ".join(named) or row["estimator"])
+        axes.set_yticks(range(rows.height), labels, parse_math=False)
+        axes.set_ylim(rows.height - 0.4, -0.6)
+        title = f"{metric}, against {rows['versus'][0]}" if contrast else metric
+        axes.set_title(title, loc="left", parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        if contrast:
+            axes.axvline(_NO_EFFECT.get(metric, 0), color="black", linewidth=0.6)
+    return figure
