@@ -76,7 +76,7 @@ def shifted(rng, trial_rows, target_rows, shift):
 
 
 def survey(rng, clusters=60, size=25):
-    """A stratified cluster sample of the target of `shifted`, at shift 0.3, with unequal weights."""
+    """A stratified cluster sample of `shifted`'s target at shift 0.3, with unequal weights."""
     stratum = np.repeat(np.arange(clusters) % 2, size)
     x = rng.normal(0, 0.4, (clusters, 2)).repeat(size, 0) + rng.normal(0, 0.9, (clusters * size, 2))
     # The second stratum is three quarters of the population, and has half of the clusters.

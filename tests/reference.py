@@ -1,0 +1,210 @@
+"""A slow reference for every estimator, in plain NumPy. It shares no code with cfsql.
+
+`k` scales each row's multiplicity, so that differences in `k` give influence values by definition.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+TRIAL, OBSERVATIONAL, TARGET = 1, 0, 2
+
+
+def expit(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def regress(x, y, c, rows, logistic, at=None):
+    """Predictions for all rows, or for the design `at`."""
+    at = x if at is None else at
+    x, y, c = x[rows], y[rows], c[rows]
+    beta = np.zeros(x.shape[1])
+    for _ in range(50):
+        mu = expit(x @ beta) if logistic else x @ beta
+        weights = c * mu * (1 - mu) if logistic else c
+        step = np.linalg.solve((x.T * weights) @ x, x.T @ (c * (y - mu)))
+        beta += step
+        if np.abs(step).max() < 1e-11:
+            return expit(at @ beta) if logistic else at @ beta
+    raise AssertionError("the reference did not converge")
+
+
+@dataclass
+class Reference:
+    data: dict
+    setting: str = "observational"
+    population: str = "target"
+    normalize: bool = True
+    trim: float | None = None
+    trim_quantile: float | None = None
+    by: str | None = None
+    cells: bool = False
+    pooled: bool = False
+    known: dict = field(default_factory=dict)
+    threshold: float = 0.4
+
+    def __post_init__(self):
+        data, n = self.data, len(self.data["y"])
+        self.s, self.g = data["s"], data["g"]
+        self.a = data.get("a", np.zeros(n))
+        self.y = np.nan_to_num(data["y"])
+        self.f, self.w = data.get("f", np.ones(n)), data.get("w", np.ones(n))
+        self.binary = set(self.y) <= {0, 1}
+        self.groups = data[self.by] if self.by else np.zeros(n)
+        self.sources = {"observational": [0], "transport": [1], "joint": [0, 1]}[self.setting]
+        self.home = TARGET if TARGET in self.s else OBSERVATIONAL
+        self.target = {
+            "target": self.s == self.home,
+            "treated": (self.s == self.home) & (self.a == 1),
+            "trial": self.s == TRIAL,
+            "all": np.ones(n, bool),
+        }[self.population]
+        samples = set(self.sources) | set(self.s[self.target])
+        self.used = np.isin(self.s, list(samples))
+        if self.cells:
+            self.x = np.equal.outer(data["cell"], np.unique(data["cell"])).astype(float)
+            return
+        link = np.log(self.g / (1 - self.g)) if self.binary else self.g
+        dummies = np.equal.outer(self.groups, np.unique(self.groups)[1:])
+        self.x = np.column_stack([np.ones(n), data["x1"], data["x2"], link, dummies])
+
+    def case_weights(self, k):
+        c = k * self.f * self.w
+        if self.population != "all" and "p" not in self.known:
+            for sample in np.unique(self.s):
+                rows = self.s == sample
+                c[rows] *= (k * self.f)[rows].sum() / c[rows].sum()
+        return c
+
+    def chance(self, c, sample, arm):
+        rows = self.s == sample
+        arms = np.unique(self.a[rows])
+        if len(arms) == 1:
+            return np.full(len(c), float(arm in arms))
+        if "e" in self.known:
+            return self.known["e"] if arm == 1 else 1 - self.known["e"]
+        each = {b: regress(self.x, self.a == b, c, rows, not self.cells) for b in arms}
+        return each[arm] / sum(each.values())
+
+    def odds(self, c, sample, others):
+        inside = self.s == sample
+        p = self.known.get("p")
+        if p is None:
+            p = regress(self.x, inside, c, inside | others, not self.cells)
+        return p / (1 - p)
+
+    def density(self, c, sample):
+        """Of a source sample, over that of the target."""
+        if self.population == "all":
+            odds = {s: self.odds(c, s, self.s == self.home) for s in set(self.s) - {self.home}}
+            return odds.get(sample, 1) / (1 + sum(odds.values()))
+        if not (self.target & (self.s == sample)).any():
+            return self.odds(c, sample, self.target)
+        return 1 / self.chance(c, sample, 1) if self.population == "treated" else 1
+
+    def weights(self, k, c, arm, source):
+        reach = sum(self.density(c, s) * self.chance(c, s, arm) for s in self.sources)
+        t, r = c * self.target, np.where(source, c / reach, 0)
+        for group in np.unique(self.groups):
+            rows = source & (self.groups == group)
+            people = (k * self.f)[rows]
+            if self.trim:
+                r[rows] = np.minimum(r[rows], people * self.trim * r[rows].sum() / people.sum())
+            if self.trim_quantile:
+                each = np.repeat(r[rows] / people, self.f[rows].astype(int))
+                r[rows] = np.minimum(r[rows], people * np.quantile(each, self.trim_quantile))
+            if self.normalize:
+                r[rows] *= t[self.groups == group].sum() / r[rows].sum()
+        return t, r
+
+    def expect(self, value, c, arm, source, logistic):
+        if not self.pooled:
+            return regress(self.x, value, c, source, logistic and not self.cells)
+        design = lambda a: np.column_stack([self.x, a, a * self.data["x1"]])  # noqa: E731
+        under = design(np.full(len(c), arm))
+        return regress(design(self.a), value, c, np.isin(self.s, self.sources), logistic, under)
+
+    def estimates(self, k, arm, naive_ignores_arm=False):
+        """{(estimator, metric, group): estimate}"""
+        c, y, g = self.case_weights(k), self.y, self.g
+        sources = np.isin(self.s, self.sources)
+        source = sources & (self.a == arm)
+        t, r = self.weights(k, c, arm, source)
+        mu = self.known["mu"] if "mu" in self.known else self.expect(y, c, arm, source, self.binary)
+        values = {"y": (y, mu), "not y": (1 - y, 1 - mu)}
+        if not self.binary:
+            design = self.x if self.cells else self.x[:, :1]
+            noise = regress(design, (y - mu) ** 2, c, source, False)
+            values["mse"] = ((y - g) ** 2, (mu - g) ** 2 + noise)
+            values["y2"] = (y**2, mu**2 + noise)
+            for name, loss in [("mae", abs(y - g)), ("sqrt(abs(y - g))", np.sqrt(abs(y - g)))]:
+                values[name] = (loss, self.expect(loss, c, arm, source, False))
+        own = c * (sources if naive_ignores_arm else source)
+        rules = {
+            "naive": (own, lambda v, h: own * v),
+            "om": (t, lambda v, h: t * h),
+            "ipw": (t, lambda v, h: r * v),
+            "dr": (t, lambda v, h: t * h + r * (v - h)),
+        }
+        found = {}
+        for estimator, (total, rule) in rules.items():
+            for group in np.unique(self.groups):
+                rows = self.groups == group
+                masses = {name: rule(*pair)[rows] for name, pair in values.items()}
+                metrics = self.binary_metrics if self.binary else self.continuous_metrics
+                for metric, value in metrics(masses, total[rows], g[rows], self.f[rows]).items():
+                    found[estimator, metric, group] = value
+        return found
+
+    def binary_metrics(self, masses, t, g, f):
+        m1, m0, total, positive = masses["y"], masses["not y"], t.sum(), g > self.threshold
+        pairs = np.outer(m1, m0) - np.diag(m1 * m0 / f)
+        mean, mse = m1.sum() / total, (m1 @ (1 - g) ** 2 + m0 @ g**2) / total
+        odds = self.threshold / (1 - self.threshold)
+        return {
+            "mean": mean,
+            "mse": mse,
+            "mae": (m1 @ (1 - g) + m0 @ g) / total,
+            "log_loss": -(m1 @ np.log(g) + m0 @ np.log(1 - g)) / total,
+            "sqrt(abs(y - g))": (m1 @ np.sqrt(1 - g) + m0 @ np.sqrt(g)) / total,
+            "scaled_brier": 1 - mse / (mean * (1 - mean)),
+            "auc": (pairs * (np.sign(np.subtract.outer(g, g)) + 1) / 2).sum() / pairs.sum(),
+            "sensitivity": m1 @ positive / m1.sum(),
+            "specificity": m0 @ ~positive / m0.sum(),
+            "ppv": m1 @ positive / ((m1 + m0) @ positive),
+            "npv": m0 @ ~positive / ((m1 + m0) @ ~positive),
+            "net_benefit": (m1 - odds * m0) @ positive / total,
+            "oe_ratio": m1.sum() / (t @ g),
+        }
+
+    def continuous_metrics(self, masses, t, g, f):
+        means = {name: mass.sum() / t.sum() for name, mass in masses.items()}
+        return {
+            "mean": means["y"],
+            "scaled_brier": 1 - means["mse"] / (means["y2"] - means["y"] ** 2),
+            "oe_ratio": masses["y"].sum() / (t @ g),
+        } | {name: means[name] for name in ("mse", "mae", "sqrt(abs(y - g))")}
+
+    def influence(self, estimator, step=1e-5):
+        """The keys of `estimator(k)`, its values, and their slopes in each row's log k."""
+        n = len(self.y)
+        found = estimator(np.ones(n))
+        z = np.zeros((n, len(found)))
+        for row in np.flatnonzero(self.used):
+            up, down = (estimator(np.exp(h * (np.arange(n) == row))) for h in (step, -step))
+            z[row] = [(up[key] - down[key]) / (2 * step) for key in found]
+        return list(found), np.array(list(found.values())), z
+
+    def standard_errors(self, z):
+        strata, clusters = self.data.get("stratum", 0 * self.s), self.data.get("site")
+        variance = 0
+        for sample, stratum in set(zip(self.s[self.used], strata[self.used], strict=True)):
+            rows = (self.s == sample) & (strata == stratum)
+            if clusters is None:
+                units = np.repeat(z[rows] / self.f[rows, None], self.f[rows].astype(int), axis=0)
+            else:
+                units = np.array(
+                    [z[rows & (clusters == one)].sum(0) for one in set(clusters[rows])]
+                )
+            variance += len(units) * units.var(axis=0, ddof=1)
+        return np.sqrt(variance)

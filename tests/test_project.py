@@ -1,0 +1,82 @@
+"""The docs, the examples and the demo run, and the layers hold."""
+
+import ast
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cfsql
+from cfsql import demo
+from cfsql.cli import main
+from tests.helpers import one
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["builder", "engines", "data", "nuisance", "inference", "analyses", "study", "demo", "cli"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page, "python")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_docs(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert "study" in names
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "published"), [("nhefs", "3.44"), ("lalonde", "1,794")])
+def test_examples(name, published, capsys):
+    runpy.run_path(str(ROOT / f"examples/{name}.py"))
+    assert re.search(rf"^difference .* {published}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_demo_finds_its_truth(capsys):
+    assert main(["demo"]) == 0
+    assert capsys.readouterr().out.startswith("Simulated data")
+    data = demo.simulate()
+    registry = data.filter(trial=0)
+    truth = (registry["risk_1"] - registry["risk_0"]).mean()
+    roles = {"outcome": "died", "treatment": "catheter", "source": "trial"}
+    opened = cfsql.Study(data, covariates=demo.COVARIATES, **roles)
+    for setting in ("transport", "observational"):
+        result = opened.effect(1, estimator=["naive", "dr"], setting=setting)
+        naive, adjusted = (one(result, metric="difference", estimator=e) for e in ("naive", "dr"))
+        assert abs(adjusted["estimate"] - truth) < 3 * adjusted["std_error"]
+        assert abs(naive["estimate"] - truth) > 5 * naive["std_error"]
+
+
+def test_folders_import_only_downwards():
+    def level(name):
+        return LAYERS.index(name) if name in LAYERS else -1
+
+    for path in (ROOT / "cfsql").rglob("*.py"):
+        own = path.relative_to(ROOT / "cfsql").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if (
+                isinstance(node, ast.ImportFrom)
+                and node.module.startswith("cfsql")
+                and "__" not in own
+            ):
+                name = [*node.module.split("."), node.names[0].name][1]
+                assert level(name) <= level(own), f"{path.name} imports {name}"
+
+
+def test_an_analysis_imports_nothing_slow():
+    script = """import sys, cfsql
+cfsql.Study("fixtures/icu.csv", outcome="died", treatment="catheter", covariates=["age"]).effect(1)
+print(*{"pandas", "scipy", "matplotlib", "sklearn"} & set(sys.modules))"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
+    assert ran.stdout.strip() == b""

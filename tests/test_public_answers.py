@@ -1,0 +1,225 @@
+"""Published and outside answers, on public data."""
+
+import json
+
+import polars as pl
+import pytest
+
+import cfsql
+from tests.helpers import one
+
+pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
+
+NHEFS_TERMS = [
+    *["sex", "race", "factor(education)", "factor(exercise)", "factor(active)"],
+    *[term for x in ("age", "smokeintensity", "smokeyrs", "wt71") for term in (x, f"{x} * {x}")],
+]
+DEMOGRAPHICS = ["age", "education", "black", "hispanic", "married", "nodegree"]
+
+
+def read(path):
+    return json.loads(path.read_text())["answers"]
+
+
+@pytest.fixture
+def answers(public):
+    found = read(public / "answers.json")
+    return {a["id"]: {name: v["value"] for name, v in a["values"].items()} for a in found}
+
+
+def close(value, tolerance=1e-6):
+    return pytest.approx(value, rel=tolerance)
+
+
+def test_cfperformance_with_the_defaults(study, public):
+    folder, terms = public / "cfperformance", ["age", "biomarker", "smoking"]
+    roles = {"outcome": "event", "treatment": "treatment", "source": "source"}
+    opened = study(folder / "transport_sim.csv", covariates=terms, **roles)
+    options = {"metrics": ["mean", "mse", "auc", "sensitivity"], "estimator": ["om", "ipw", "dr"]}
+    results = {
+        setting: opened.evaluate("risk_score", 0, setting=setting, threshold=0.3, **options)
+        for setting in ("observational", "transport", "joint")
+    }
+    for wanted in read(folder / "answers_defaults.json"):
+        row = one(
+            results[wanted["setting"]], estimator=wanted["estimator"], metric=wanted["metric"]
+        )
+        assert row["estimate"] == pytest.approx(wanted["estimate"], abs=1e-7)
+        assert row["std_error"] == close(wanted["std_error"], 5e-3)
+
+
+def test_cfperformance_and_ipeval(study, public):
+    questions = {}
+    for wanted in read(public / "cfperformance/answers.json"):
+        if "calibration" not in wanted["metric"]:
+            question = (wanted["file"], wanted["setting"], wanted["estimator"] == "ipw_hajek")
+            questions.setdefault((*question, wanted.get("level", 0)), []).append(wanted)
+    assert sum(map(len, questions.values())) > 100
+    for (file, setting, normalize, level), group in questions.items():
+        factual = setting == "factual_transport"
+        opened = study(
+            public / "cfperformance" / file,
+            outcome="event",
+            treatment=None if factual else "treatment",
+            source="source" if "transport" in file else None,
+            covariates=group[0]["covariates"],
+        )
+        result = opened.evaluate(
+            "risk_score",
+            None if factual else level,
+            setting="transport" if factual else setting,
+            estimator=list({wanted["estimator"].removesuffix("_hajek") for wanted in group}),
+            metrics=list({wanted["metric"] for wanted in group}),
+            threshold=list({wanted["threshold"] for wanted in group if "threshold" in wanted})
+            or None,
+            normalize=normalize,
+        )
+        for wanted in group:
+            labels = {name: wanted[name] for name in ("metric", "threshold") if name in wanted}
+            row = one(result, estimator=wanted["estimator"].removesuffix("_hajek"), **labels)
+            assert row["estimate"] == close(wanted["value"]), wanted
+
+
+def test_nhefs(study, public, answers):
+    path, roles = public / "nhefs/nhefs.csv", {"treatment": "qsmk", "covariates": NHEFS_TERMS}
+    pooled = ["qsmk", "qsmk * smokeintensity", *NHEFS_TERMS]
+    opened = study(path, outcome="wt82_71", outcome_model=pooled, missing="drop", **roles)
+    normalized = opened.effect(1, estimator=["naive", "om", "ipw"])
+    plain = opened.effect(1, normalize=False)
+    assert "Dropped 63 of 1,629 observational rows." in plain.notes
+    for result, estimator, name in [
+        (normalized, "ipw", "nhefs_ipw"),
+        (normalized, "om", "nhefs_standardization_1566"),
+        (plain, "dr", "nhefs_aipw"),
+    ]:
+        row, wanted = one(result, estimator=estimator, metric="difference"), answers[name]
+        assert (row["estimate"], row["n"]) == (close(wanted["diff"]), 1566)
+        # The published sandwich lacks the design variance's n / (n - 1).
+        assert row["std_error"] == close(wanted["se_sandwich"] * (1566 / 1565) ** 0.5, 1e-5)
+        assert one(result, estimator=estimator, under="0")["estimate"] == close(wanted["mean0"])
+    crude = one(normalized, estimator="naive", metric="difference")
+    assert crude["estimate"] == close(answers["nhefs_crude"]["diff"])
+    followed = cfsql.Source(path, where="wt82_71 IS NOT NULL")
+    deaths = study(followed, outcome="death", **roles).effect(1, estimator="ipw")
+    assert one(deaths, metric="mean", under="1")["estimate"] == close(
+        answers["nhefs_ipw_death"]["risk1"]
+    )
+
+
+@pytest.mark.parametrize("file", ["rct", "conf"])
+@pytest.mark.parametrize(
+    ("question", "population"), [("generalize", "all"), ("transport", "target")]
+)
+def test_zepid(study, public, answers, file, question, population):
+    for name, estimator in [("ipsw", "ipw"), ("gformula", "om"), ("aipsw", "dr")]:
+        result = study(
+            public / f"zepid/generalize_{file}.csv",
+            outcome="Y",
+            treatment="A",
+            source="S",
+            selection_model=["L", "W^2"] + ["W"] * ((file, name) == ("conf", "ipsw")),
+            treatment_model=["L"] if file == "conf" else [],
+            outcome_model=["A", "L", "L * A", "W^2", "W^2 * A", "W^2 * A * L"],
+        ).effect(1, estimator=estimator, population=population, normalize=name != "aipsw")
+        wanted = answers[f"zepid_{file}_{question}_{name}"]
+        assert one(result, metric="difference")["estimate"] == close(wanted["rd"])
+        assert one(result, metric="ratio")["estimate"] == close(wanted["rr"])
+
+
+@pytest.mark.parametrize("controls", ["cps", "psid"])
+@pytest.mark.parametrize(
+    ("trial", "outcome", "earnings"),
+    [("nsw_dw", "re78", ["re74", "re75"]), ("nsw", "re78", ["re75"]), ("nsw_dw", "re75", ["re74"])],
+)
+def test_lalonde(study, public, answers, controls, trial, outcome, earnings):
+    files = [
+        pl.read_csv(public / f"lalonde/{name}.csv") for name in (trial, f"{controls}_controls")
+    ]
+    data = pl.concat([files[0].filter(treat=1), files[1]], how="diagonal_relaxed")
+    terms = [*DEMOGRAPHICS, *earnings, *(f"{year} = 0" for year in earnings)]
+    opened = study(data, outcome=outcome, treatment="treat", covariates=terms)
+    result = opened.effect(1, population="treated", estimator=["om", "ipw"])
+    wanted = answers[f"lalonde_{trial}_{controls}_{outcome}"]
+    for estimator, name in [("om", "outcome_model_att"), ("ipw", "logit_ipw_att")]:
+        assert one(result, estimator=estimator, metric="difference")["estimate"] == close(
+            wanted[name]
+        )
+    assert one(result, estimator="ipw", under="0")["ess"] == close(wanted["logit_ipw_control_ess"])
+
+
+def test_actg_320_to_wihs(study, public, answers):
+    wihs = cfsql.Source(public / "actg/wihs.csv", columns={"age": "ageatfda", "idu": "BASEIDU"})
+    roles = {"outcome": "d", "treatment": "art", "covariates": ["age", "black", "idu"]}
+    opened = study(trial=public / "actg/actg320.csv", target=wihs, treatment_model=[], **roles)
+    result, wanted = (
+        opened.effect(1, estimator=["naive", "om", "ipw", "dr"]),
+        answers["actg320_to_wihs"],
+    )
+    for estimator, name in [("naive", "trial"), ("om", "om"), ("ipw", "ipw"), ("dr", "dr")]:
+        assert one(result, estimator=estimator, metric="difference")["estimate"] == close(
+            wanted[f"{name}_rd"]
+        )
+    error = one(result, estimator="ipw", metric="difference")["std_error"]
+    assert error == close(wanted["ipw_se_sandwich"], 1e-3)
+
+
+def test_actg_320_to_cell_counts(study, public, answers):
+    bands = "CASE WHEN age < 35 THEN 1 WHEN age < 45 THEN 2 ELSE 3 END"
+    trial = cfsql.Source(public / "actg/actg320.csv", columns={"band": bands})
+    start = "CAST(left(AgeGroup, 2) AS INT)"
+    columns = {"band": bands.replace("age", start), "black": "aa_indicator"}
+    target = cfsql.Source(public / "actg/cdc_2008_cells.csv", columns=columns)
+    roles = {"outcome": "d", "treatment": "art", "covariates": ["factor(band)", "black", "idu"]}
+    opened = study(trial=trial, target=target, frequency="cases", treatment_model=[], **roles)
+    result = opened.effect(1, estimator=["om", "ipw", "dr"])
+    for row in result.to_polars().filter(metric="difference").to_dicts():
+        assert row["estimate"] == close(answers["actg320_to_cdc_cells"][f"{row['estimator']}_rd"])
+
+
+def test_rhc_with_rare_levels(study, public, answers):
+    path = public / "rhc/rhc.csv"
+    left_out = {"death", "t3d30", "dth30", "swang1", "adld3p", "urin1", "ptid"}
+    terms = [name for name in pl.read_csv(path, n_rows=0).columns if name not in left_out]
+    roles = {"outcome": "dth30", "treatment": "swang1", "treated": "RHC", "missing": "indicator"}
+    opened, wanted = study(path, covariates=terms, **roles), answers["rhc_full_propensity"]
+    row = one(opened.effect("RHC", estimator=["ipw", "dr"]), estimator="ipw", metric="difference")
+    assert row["estimate"] == close(wanted["ate"])
+    assert row["std_error"] == close(wanted["ate_se_sandwich"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "design"),
+    [
+        ("api_srs_mean", {"fpc": "fpc"}),
+        ("api_strat_fpc_mean", {"strata": "stype", "fpc": "fpc"}),
+        ("api_strat_mean", {"strata": "stype"}),
+        ("api_clus1_fpc_mean", {"cluster": "dnum", "fpc": "fpc"}),
+        ("api_clus1_mean", {"cluster": "dnum"}),
+        ("api_clus2_mean", {"cluster": "dnum"}),
+    ],
+)
+def test_survey_means(study, public, name, design):
+    (wanted,) = [found for found in read(public / "survey/answers.json") if found["id"] == name]
+    row = one(study(public / wanted["file"], outcome="api00", weights="pw", **design).mean())
+    assert row["estimate"] == close(wanted["estimate"]["api00"], 1e-9)
+    assert row["std_error"] == close(wanted["se"]["api00"], 1e-9)
+    if wanted["degf"] == 14:
+        assert (row["conf_high"] - row["estimate"]) / row["std_error"] == close(2.144787)
+
+
+def test_survey_domains(study, public):
+    wanted = {found["id"]: found for found in read(public / "survey/answers.json")}
+    path = public / "survey/nhanes.csv"
+    design = {"weights": "WTMEC2YR", "strata": "SDMVSTRA", "cluster": "SDMVPSU"}
+    whole = study(path, outcome="HI_CHOL", missing="drop", **design)
+    domain = cfsql.Source(path, where="race = 4 AND agecat = '(59,Inf]'", **design)
+    for row, name in [
+        (one(whole.mean()), "nhanes_mean"),
+        (
+            one(whole.mean(by=["race", "agecat"]), race=4, agecat="(59,Inf]"),
+            "nhanes_domain_race4_old",
+        ),
+        (one(study(domain, outcome="HI_CHOL", missing="drop").mean()), "nhanes_domain_race4_old"),
+    ]:
+        assert row["estimate"] == close(wanted[name]["estimate"]["HI_CHOL"], 1e-9)
+        assert row["std_error"] == close(wanted[name]["se"]["HI_CHOL"], 1e-9)

@@ -1,0 +1,91 @@
+"""A text file as people save it gives the clean result, or a message that names the cause."""
+
+import gzip
+import re
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import cfsql
+from tests.helpers import ROLES, assert_same, one, simulate
+
+CLEAN = (Path(__file__).parent.parent / "fixtures/icu.csv").read_text()
+ICU = {
+    "outcome": "died",
+    "treatment": "catheter",
+    "covariates": ["age", "sex", "ventilated", "old_score"],
+}
+
+FORMS = {
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "padded cells": lambda text: text.replace(",", " , "),
+    "title": lambda text: "ICU extract,,,\n\n" + text,
+    "blank rows": lambda text: text.replace("\n", "\n\n", 5) + "," * 9 + "\n",
+    "upper-case header": lambda text: text.partition("\n")[0].upper() + text[text.index("\n") :],
+    "row names": lambda text: '"",' + re.sub(r"\n(?=.)", '\n"7",', text),
+}
+DOUBTS = {
+    "a bound": (
+        lambda text: re.sub(r"\n[\d.]+", "\n<20", text, count=1),
+        "`age` in icu.csv.*'<20'",
+    ),
+    "letter case": (lambda text: text.replace("female", "Female", 1), "'Female' and 'female'"),
+    "ragged row": (lambda text: text.replace("female", "female,", 1), r"Line \d+ of icu.csv"),
+    "footer": (lambda text: text + "Total: 900\n", r"Line \d+ of icu.csv"),
+    "NA": (lambda text: re.sub(r"\n[\d.]+", "\nNA", text, count=2), "`age` is missing.* 2 "),
+    "no table": (lambda text: "", "holds no table"),
+    "no rows": (lambda text: text.partition("\n")[0], "0 rows"),
+}
+
+
+@pytest.fixture
+def analyse(tmp_path):
+    def run(text, saved_as="utf-8", name="icu.csv", **source):
+        content = text.encode(saved_as)
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+        return cfsql.Study(cfsql.Source(tmp_path / name, **source), **ICU).effect(1)
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(analyse, form):
+    assert_same(analyse(FORMS[form](CLEAN)), analyse(CLEAN))
+
+
+@pytest.mark.parametrize("doubt", DOUBTS)
+def test_doubts(analyse, doubt):
+    change, message = DOUBTS[doubt]
+    with pytest.raises(cfsql.Error, match=message):
+        analyse(change(CLEAN))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_encodings(analyse, encoding):
+    text = CLEAN.replace("female", "féminin")
+    assert_same(analyse(text, encoding, encoding=encoding), analyse(CLEAN, name="icu.csv.gz"))
+    with pytest.raises(cfsql.Error, match="Name its encoding"):
+        analyse(text, encoding)
+
+
+def test_types_come_from_all_rows(tmp_path):
+    (path := tmp_path / "late.csv").write_text("y,sex\n" + "0,F\n3,F\n" * 20_000 + "0.4,F\n")
+    row = one(cfsql.Study(path, outcome="y").mean(by="sex"))
+    assert (row["sex"], row["estimate"]) == ("F", pytest.approx(60_000.4 / 40_001, rel=1e-12))
+
+
+def test_types_are_settled_across_samples(study, tmp_path):
+    data = simulate().with_columns(
+        region=pl.col("ward").replace({"cardiac": "02", "medical": "12", "surgical": "14"})
+    )
+    samples = {"trial": data.filter(s=1), "target": data.filter(pl.col("region") != "02", s=0)}
+    for role, sample in samples.items():
+        sample.write_csv(tmp_path / f"{role}.csv")
+    roles = ROLES | {"covariates": ["x1", "region"]}
+    result = study(**{role: tmp_path / f"{role}.csv" for role in samples}, **roles).effect(1)
+    assert_same(result, study(**samples, **roles).effect(1))
+    assert "`region` has leading zeros" in result.notes[0]
