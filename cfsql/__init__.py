@@ -1,5 +1,6 @@
 """What would happen under this treatment, in our population?"""
 
+from cfsql.analyses.macros import install
 from cfsql.data.source import Source
 from cfsql.errors import (
     AnalysisWarning,
@@ -30,4 +31,5 @@ __all__ = [
     "SpecificationError",
     "Study",
     "__version__",
+    "install",
 ]

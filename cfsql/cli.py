@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from cfsql import demo
+from cfsql.analyses import macros
 from cfsql.errors import Error
 from cfsql.version import __version__
 
@@ -22,6 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("demo", help="analyse a simulated ICU trial and registry").set_defaults(
         run=_demo
+    )
+    commands.add_parser("macros", help="print the DuckDB table macros").set_defaults(
+        run=lambda: print(macros.script())
     )
     try:
         parser.parse_args(arguments).run()

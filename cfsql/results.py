@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from cfsql.errors import Error
+from cfsql.errors import Error, require_choice
 from cfsql.notes import Notes
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ _NUMBERS = {
     "ess": pl.Float64,
 }
 COLUMNS = (*_ALWAYS, *_WHERE_THEY_APPLY, *_NUMBERS)
+
+DIALECTS = ("duckdb", "postgres", "spark", "snowflake", "bigquery", "databricks", "trino")
 
 _HEADING_COLUMNS = ("estimator", "setting", "population", "se_method")
 _MOST_ROWS_SHOWN = 60
@@ -43,11 +45,12 @@ class Result:
         records: Sequence[Mapping[str, Any]],
         by: Sequence[str],
         notes: Notes,
-        write_sql: Callable[[], str],
+        write_sql: Callable[[str], str],
+        dialect: str,
     ) -> None:
         self.notes = notes.all()
         self.warnings = notes.warnings
-        self._write_sql = write_sql
+        self._write_sql, self._dialect = write_sql, dialect
         used = {
             n: t for n, t in _WHERE_THEY_APPLY.items() if any(r.get(n) is not None for r in records)
         }
@@ -74,7 +77,12 @@ class Result:
     @cached_property
     def sql(self) -> str:
         """A statement that computes the estimates from the data, with the fitted coefficients."""
-        return self._write_sql()
+        return self.to_sql(self._dialect)
+
+    def to_sql(self, dialect: str) -> str:
+        """The same statement for another engine."""
+        require_choice("dialect", dialect, DIALECTS)
+        return self._write_sql(dialect)
 
     def _layout(self) -> tuple[str, list[tuple[str, bool, list[str]]], list[str]]:
         """A heading, the columns as (name, is numeric, cells), and the lines below them."""

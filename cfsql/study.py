@@ -9,9 +9,10 @@ from typing import Self, Unpack
 from cfsql import progress
 from cfsql.analyses import verbs
 from cfsql.analyses.options import Options, read_options
-from cfsql.analyses.specification import specify
+from cfsql.analyses.publish import publish
+from cfsql.analyses.specification import Asked, specify
 from cfsql.data.samples import assign_design, open_inputs
-from cfsql.engines.connect import connect
+from cfsql.engines.connect import Connections
 from cfsql.engines.threads import one_blas_thread
 from cfsql.errors import AnalysisWarning, Error
 from cfsql.nuisance.models import GLM, Cells, Known
@@ -42,7 +43,8 @@ class Study:
         outcome_model: Fitted in each arm, unless its terms mention the treatment.
         treatment_model: One model, or a dict with the keys "trial" and "observational".
         selection_model: The chance of being in the trial, against the target.
-        con: A DuckDB connection or file.
+        con: A DuckDB connection or file, a postgresql:// URI, or a SparkSession.
+        stream: Copy the needed columns out of PostgreSQL, and analyse them in DuckDB.
         seed: Of the split.
         memory_limit: For DuckDB, such as "2GB".
     """
@@ -71,19 +73,20 @@ class Study:
         treatment_model: NuisanceModel | Mapping[str, NuisanceModel] = None,
         selection_model: NuisanceModel = None,
         con: object = None,
+        stream: bool = False,
         seed: int = 0,
         memory_limit: str | None = None,
     ) -> None:
-        engine = connect(con, memory_limit)
-        self._close = weakref.finalize(self, engine.close)
+        engines = Connections(con, memory_limit, stream)
+        self._close = weakref.finalize(self, engines.close)
         self._lock = Lock()
         given = {"data": data, "trial": trial, "observational": observational, "target": target}
         design = {"weights": weights, "strata": strata, "fpc": fpc}
         try:
-            inputs = open_inputs(engine, con is not None, given, stacked=source is not None)
+            inputs = open_inputs(engines, given, stacked=source is not None)
             assign_design(inputs, design | {"cluster": cluster, "frequency": frequency})
             self._specification = specify(
-                engine,
+                engines.engine,
                 inputs,
                 outcome=outcome,
                 treatment=treatment,
@@ -139,6 +142,15 @@ class Study:
             "evaluate", verbs.evaluate, predictions, under, metrics, threshold, choices
         )
 
+    def publish(self, schema: str, **options: Unpack[Options]) -> Result:
+        """Write the study into a schema of its `con`, as relations that any SQL client can read.
+
+        The schema must be new, or one that cfsql published, which is then replaced. Its `scored`,
+        `weights` and `masses` are those of each arm's mean, under `options`. Its `estimates` also
+        hold every result of this study so far.
+        """
+        return self._ask("publish", publish, schema, read_options(options))
+
     def _ask(self, name: str, verb: Callable[..., Result], *arguments: object) -> Result:
         if not self._close.alive:
             raise Error("This study is closed. Open a new one.")
@@ -147,6 +159,8 @@ class Study:
                 result = verb(self._specification, *arguments)
             finally:
                 self._specification.release()
+            if verb is not publish:
+                self._specification.history.append(Asked(name, arguments, result))
         for warning in result.warnings:
             warnings.warn(warning, AnalysisWarning, stacklevel=3)
         return result

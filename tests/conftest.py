@@ -1,14 +1,45 @@
 import os
 from pathlib import Path
 
-import duckdb
 import pytest
 
 import cfsql
 from cfsql.engines import duck
+from tests import servers
+from tests.clients import CLIENTS
 
 # DuckDB computes on arrays when the stack fits in memory, and wholly in SQL when it does not.
-ENGINES = ["duckdb", "duckdb-sql"]
+ENGINES = ["duckdb", "duckdb-sql", "postgres", "spark"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    """On Spark, each query takes a tenth of a second or more, so most tests are slow there."""
+
+    def is_slow(item):
+        on_spark = hasattr(item, "callspec") and item.callspec.params.get("engine") == "spark"
+        return item.get_closest_marker("slow") or (
+            on_spark and not item.get_closest_marker("quick")
+        )
+
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def spark():
+    with servers.spark() as session:
+        yield session
 
 
 @pytest.fixture(params=ENGINES)
@@ -19,12 +50,13 @@ def engine(request, monkeypatch):
 
 
 @pytest.fixture
-def study(engine):
+def study(engine, request):
     """Opens studies, on each engine in turn."""
+    con = None if engine.startswith("duckdb") else request.getfixturevalue(engine)
     opened = []
 
     def open_study(*data, **options):
-        opened.append(cfsql.Study(*data, **options))
+        opened.append(cfsql.Study(*data, **{"con": con} | options))
         return opened[-1]
 
     yield open_study
@@ -33,9 +65,12 @@ def study(engine):
 
 
 @pytest.fixture
-def run_script(engine):
-    """Runs a result's script as a user would."""
-    return lambda opened, sql: duckdb.connect().execute(sql).fetchall()
+def database(engine, request, tmp_path):
+    """A user's own client of each engine, apart from cfsql."""
+    kind = engine.removesuffix("-sql")
+    con = tmp_path / "user.duckdb" if kind == "duckdb" else request.getfixturevalue(engine)
+    with CLIENTS[kind](con) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")
@@ -43,5 +78,5 @@ def public():
     """The folder of public data with known answers, which is not part of the project."""
     folder = os.environ.get("CFSQL_REFERENCE_DATA")
     if not folder:
-        pytest.skip("CFSQL_REFERENCE_DATA does not name the folder of reference data")
+        servers.unavailable("CFSQL_REFERENCE_DATA does not name the folder of reference data")
     return Path(folder)

@@ -36,6 +36,8 @@ BAD_STUDIES = [
     ({}, {"outcome_model": object()}, "`outcome_model` must be"),
     ({}, {"treatment_model": cfsql.Known(1.5)}, "probability"),
     ({}, {"outcome_model": cfsql.Known("g")}, "one for each"),
+    ({}, {"treatment_model": cfsql.Known({0: 0.9, 1: 0.9})}, "add up to 1.8"),
+    ({"a": 1 + pl.col("a")}, {"treated": "yes"}, "`treated` is 'yes'"),
     ({}, {"split": 0.5, "frequency": "f"}, "`split`.*`frequency`"),
     ({}, {"source": "ward"}, "`ward` must be 1 in the trial.*600 rows"),
     (spoil("x1", None), {}, "`x1` is missing.* 3 observational rows.*missing='drop'"),
@@ -71,7 +73,7 @@ BAD_STUDIES = [
     ({"a": (pl.col("x2") > 0).cast(int)}, {}, "Positivity fails: .* target rows.*`x2`"),
     (spoil("x1", 9, IN_TARGET), STACKED, "Positivity fails.*`x1` \\(in `selection_model`\\)"),
     ({"y": pl.col("x1") > 0}, {}, "does not converge.*`x1`"),
-    ({"row": pl.col("row").cast(str)}, {"covariates": ["row"]}, "`row` = .*other levels"),
+    ({"row": (pl.col("row") // 4).cast(str)}, {"covariates": ["row"]}, "`row` = .*other levels"),
     ({"day": pl.date(2020, 1, 1)}, {"covariates": ["day"]}, "`day` must be a number"),
 ]
 
@@ -94,6 +96,7 @@ BAD_OPTIONS = [
     ({"threshold": 0.2}, "`threshold` needs a metric"),
     ({"metrics": "abs(y - x1)"}, "arithmetic on `y`"),
     ({"predictions": "g * 100"}, r"outside \[0, 1\] in 600 rows"),
+    ({"predictions": np.ones((600, 2))}, "not arrays"),
     ({"predictions": "y"}, "reads the outcome"),
     ({"predictions": "floor(2 * g)", "metrics": "log_loss"}, "exactly 0 or 1 in 600 rows"),
     ({"predictions": "nullif(g, 0.5)"}, "is missing, NaN or infinite in"),
@@ -187,3 +190,10 @@ def test_trimming_says_what_it_moved(study):
     (note,) = study(DATA, **ROLES).mean(0, trim_quantile=0.9).notes
     people = DATA.filter(a=0).height
     assert f"capped {int((people - 1) * 0.1) + 1} of the {people} " in note
+
+
+def test_an_arm_in_one_cluster_has_no_standard_error(study):
+    data = DATA.with_columns(a=pl.col("site") == 0)
+    with pytest.warns(cfsql.AnalysisWarning, match=r"no standard error.*one cluster"):
+        result = study(data, cluster="site", **ROLES).effect(True)
+    assert result.to_polars()["std_error"].is_null().to_list() == [True, False, True, True, True]

@@ -84,15 +84,14 @@ SCRIPTS = [
 @pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 @pytest.mark.parametrize("binary", [True, False])
 @pytest.mark.parametrize(("arguments", "options"), SCRIPTS)
-def test_the_script_reproduces_the_estimates(
-    study, run_script, tmp_path, binary, arguments, options
-):
-    simulate(3000, binary=binary).write_csv(path := tmp_path / "data.csv")
-    opened = study(path, source="s", **ROLES | arguments)
+def test_the_script_reproduces_the_estimates(database, binary, arguments, options):
+    database.put("weights", simulate(3000, binary=binary))
+    opened = cfsql.Study("weights", con=database.con, source="s", **ROLES | arguments)
     metrics = ["scaled_brier", "abs(y - g)^3", "auc" if binary else "mae"]
     options = {"predictions": ["g", "h"], "estimator": ESTIMATORS} | options
     result = opened.evaluate(under=0, metrics=metrics, **options)
-    found = sorted(row[-1] for row in run_script(opened, result.sql))
+    opened.close()
+    found = sorted(row[-1] for row in database.rows(result.sql))
     np.testing.assert_allclose(found, result.to_polars()["estimate"].sort(), rtol=1e-8, atol=1e-12)
 
 

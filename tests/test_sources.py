@@ -8,7 +8,7 @@ import pytest
 
 import cfsql
 from cfsql.nuisance import newton
-from tests.helpers import ROLES, assert_same, simulate
+from tests.helpers import ROLES, assert_same, one, simulate
 
 DATA = simulate()
 TERMS = ROLES | {"covariates": ["x1", "x2", "sex"]}
@@ -59,7 +59,7 @@ def test_awkward_names_and_levels_stay_data(study, wanted):
         "a": "a.b",
         "sex": "sex; --",
     }
-    levels = pl.col("sex").replace({"F": "O'Brien; DROP", "M": "\\ {0} %s __0__"})
+    levels = pl.col("sex").replace({"F": "O'Brien; DROP", "M": "\\ {0} %s __0__ ${env:HOME}"})
     data = DATA.with_columns(levels).rename(names)
     roles = {
         "outcome": "Y",
@@ -78,6 +78,7 @@ def test_small_integers_do_not_overflow(study):
     assert_same(*(study(d, **roles).effect(1) for d in (data, data.cast({"age": pl.Float64}))))
 
 
+@pytest.mark.parametrize("engine", ["duckdb", "duckdb-sql"], indirect=True)
 def test_a_borrowed_connection_is_left_as_it_was(con, engine):
     state = """SELECT table_name FROM information_schema.tables
                UNION ALL SELECT name || value FROM duckdb_settings()"""
@@ -114,3 +115,48 @@ def test_a_second_verb_refits_nothing(study, monkeypatch):
     opened.effect(1)
     monkeypatch.setattr(newton, "solve", None)
     assert opened.mean(0, estimator=["om", "ipw"], by="sex").to_polars().height == 4
+
+
+def test_categories_of_numbers_are_factors(study):
+    frame = DATA.to_pandas().astype({"site": "category"})
+    roles = [ROLES | {"covariates": [term]} for term in ("site", "factor(site)")]
+    assert_same(study(frame, **roles[0]).effect(1), study(DATA, **roles[1]).effect(1))
+
+
+def test_text_cast_to_a_number(study, wanted):
+    roles = ROLES | {"covariates": ["CAST(x1 AS DOUBLE)", "x2", "sex"]}
+    assert_same(study(DATA.cast({"x1": pl.String}), **roles).effect(1), wanted)
+
+
+def test_nan_in_a_condition_is_missing(study):
+    data = pl.DataFrame({"v": [0.0, 0, 2, 3, float("nan")]})
+    with pytest.raises(cfsql.Error, match=r"missing.* 1 "):
+        study(data, outcome="v > 1").mean()
+    assert one(study(cfsql.Source(data, where="v > 1 OR v = 0"), outcome="v").mean())["n"] == 4
+
+
+def test_floats_of_32_bits_compare_as_they_are_written(study):
+    data = DATA.with_columns(pl.col("g").round(1).clip(0.1, 0.9), a=pl.col("a") * 0.2)
+    options = {"metrics": "sensitivity", "threshold": 0.3, "estimator": "naive"}
+    results = [
+        study(cfsql.Source(d, where="g <= 0.6"), **ROLES).evaluate("g", 0.2, **options)
+        for d in (data.cast({"g": pl.Float32, "a": pl.Float32}), data)
+    ]
+    assert_same(*results, ["estimate", "n"])
+
+
+def test_a_derived_column_is_set_to_the_arm(study):
+    source = cfsql.Source(DATA, columns={"product": "a * x1"})
+    results = [
+        study(source, outcome_model=["a", "x1", t], **ROLES).effect(1)
+        for t in ("product", "a * x1")
+    ]
+    assert_same(*results)
+
+
+def test_an_empty_treatment_column_in_the_target(study):
+    trial = DATA.filter(s=1).with_columns(pl.col("a").cast(pl.String))
+    target = DATA.filter(s=0).with_columns(a=float("nan"))
+    assert_same(
+        *(study(trial=trial, target=t, **ROLES).mean("1") for t in (target, target.drop("a")))
+    )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -39,6 +38,11 @@ def answer(question: Question, lines: Sequence[Line]) -> Result:
     cohort, setting = question.cohort, question.setting
     estimates = estimation_of(question, lines).estimates(question.freedom)
     cautions.note_weights(question)
+    arms = {masses.in_arm: masses for line in lines for masses in line.masses}
+    lonely = {rows: cautions.lonely_groups(question, masses) for rows, masses in arms.items()}
+    for line in lines:
+        for key in {(line.estimand, group) for m in line.masses for group in lonely[m.in_arm]}:
+            estimates[key] = estimates[key]._replace(error=math.nan)
     _note_degenerate(question, lines, estimates)
     shared = {"setting": setting.name, "population": setting.population}
     labels = [line.labels | shared | {"estimator": line.masses[0].estimator} for line in lines]
@@ -57,8 +61,13 @@ def answer(question: Question, lines: Sequence[Line]) -> Result:
     script = Script(
         question.stack.recipe(), cohort.rows.where, labels, nodes, cohort.groups, levels
     )
-    write = partial(script.write, question.stack.engine.dialect)
-    return Result(records, [factor.text for factor in cohort.by], question.notes, write)
+    return Result(
+        records,
+        [factor.text for factor in cohort.by],
+        question.notes,
+        script.write,
+        question.stack.engine.dialect,
+    )
 
 
 def _people(line: Line, group: int) -> int:
@@ -95,7 +104,9 @@ def _note_degenerate(
                     "is NULL{}: it divides by a mass or risk that is 0 or less, as with no events"
                 )
             elif math.isnan(error):
-                fault = "has no standard error{}, as a sample has one row"
+                fault = (
+                    "has no standard error{}, as its outcomes come from one person or one cluster"
+                )
             elif is_share and not -AT_BOUND < value < 1 + AT_BOUND:
                 fault = "lies outside [0, 1]{}, as weights or a linear model can make it"
             elif is_share and not AT_BOUND < value < 1 - AT_BOUND:

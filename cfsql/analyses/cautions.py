@@ -8,6 +8,7 @@ from cfsql.analyses.question import Arm, Question
 from cfsql.builder.nodes import Node, Total, apply, combine, only
 from cfsql.data.cohort import describe_part
 from cfsql.errors import count
+from cfsql.inference.masses import Masses
 
 # An effective sample size is low under this number, or under this share of the arm.
 LOW_ESS, LOW_ESS_SHARE = 30, 0.1
@@ -71,3 +72,15 @@ def note_weights(question: Question) -> None:
                 f"The weights of the {source} add up to {raw.sum() / target.sum():.0%} of the "
                 "target. Much of the target is unlike them, so the estimate extrapolates."
             )
+
+
+def lonely_groups(question: Question, masses: Masses) -> set[int]:
+    """The groups whose outcomes all come from one unit, and so cannot show how much they vary."""
+    cohort, (source, *others) = question.cohort, question.setting.sources
+    if others or not cohort.design.has("cluster", source):
+        return {group for group in question.groups if masses.sources[group] == 1}
+    columns = cohort.design.unit_columns(source)
+    measures = [("COUNT(DISTINCT {})", columns[name]) for name in ("stratum", "cluster_id")]
+    found = cohort.rows.aggregate(measures, cohort.groups.codes, masses.in_arm)
+    single = {row[:-2] for row in found if row[-2:] == (1, 1)}
+    return {group for group in question.groups if cohort.groups.parts[group] in single}

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 from sqlglot import exp
 
 from cfsql.analyses.options import several
 from cfsql.builder.formulas import Formula, formula
-from cfsql.builder.nodes import ONE, ZERO, Node, Partner, Running, apply, bind, combine, number
+from cfsql.builder.nodes import ONE, ZERO, Key, Node, Partner, Running, apply, bind, combine, number
 from cfsql.data import expressions
+from cfsql.data.variables import Variable
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.intervals import Scale
@@ -79,13 +80,32 @@ def mean_of(masses: Masses, mass: Node | None = None) -> Node:
     return apply("metrics/mean", "mean", m1=mass or masses.m1, t=masses.t, grp=masses.groups)
 
 
+def binary_metric(metric: str, columns: Mapping[str, Node]) -> Node:
+    """A metric's file may read the masses' columns, other metrics, and those of pairs.sql."""
+    source, values = formula(f"metrics/{metric}", metric), dict(columns)
+    for name in sorted(_names(source) - set(columns)):
+        values[name] = binary_metric(name, columns) if name in METRICS else _partner(name, columns)
+    return bind(source, values)
+
+
+def _partner(name: str, columns: Mapping[str, Node]) -> Node:
+    groups = columns["grp"]
+    assert isinstance(groups, Key)
+    below = {f"below{y}": Running("below", columns[f"m{y}"], columns["g"], groups) for y in (1, 0)}
+    return Partner(apply("metrics/pairs", name, **columns, **below))
+
+
 @dataclass
 class Performance:
     """The metrics of one prediction in one pseudo-population."""
 
     masses: Masses
-    g: Node
+    score: Variable
     normalized: bool
+
+    @property
+    def g(self) -> Node:
+        return self.score.node
 
     def estimand(self, metric: str | Formula, threshold: float | None) -> Estimand:
         if not self.masses.expectations.outcome.is_binary:
@@ -96,29 +116,15 @@ class Performance:
         scale, needs = METRICS[metric]
         mean = mean_of(self.masses)
         shares = {"cases": mean, "non-cases": combine("1 - mean", mean=mean)}
-        node = self._binary(metric, threshold=number(threshold or 0))
+        # A risk of 0.3 that was stored in 32 bits is not above a threshold of 0.3.
+        cut = np.float32(threshold or 0) if self.score.is_single else threshold or 0
+        node = self._binary(metric, threshold=number(cut))
         return Estimand(node, scale, shares=tuple(shares[need] for need in needs))
 
     def _binary(self, metric: str, **given: Node) -> Node:
-        source = formula(f"metrics/{metric}", metric)
-        values = self._columns | given
-        for name in _names(source) - set(values):
-            values[name] = self._binary(name) if name in METRICS else self._partner(name)
-        return bind(source, values)
-
-    @cached_property
-    def _columns(self) -> dict[str, Node]:
         masses = self.masses
-        return {"m1": masses.m1, "m0": masses.m0, "t": masses.t, "g": self.g, "grp": masses.groups}
-
-    def _partner(self, name: str) -> Node:
-        masses = self.masses
-        below1, below0 = (
-            Running("below", m, self.g, masses.groups) for m in (masses.m1, masses.m0)
-        )
-        values = self._columns | {"below1": below1, "below0": below0, "f": masses.f}
-        partner: Node = Partner(apply("metrics/pairs", name, **values))
-        return partner
+        columns = {"m1": masses.m1, "m0": masses.m0, "t": masses.t, "f": masses.f, "g": self.g}
+        return binary_metric(metric, columns | {"grp": masses.groups} | given)
 
     def _continuous(self, metric: str | Formula) -> Node:
         masses = self.masses

@@ -11,6 +11,8 @@ from cfsql.errors import SpecificationError, require_choice, suggestion
 from cfsql.inference.masses import ESTIMATORS
 from cfsql.results import COLUMNS
 
+_MOST_COMPARED = 1_000  # so that a column given by mistake is refused quickly
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of every verb.
@@ -56,7 +58,11 @@ def several(option: str, value: object) -> list[Any]:
         raise SpecificationError(f"`{option}` is empty. Give one value or more.")
     found: list[Any] = []
     for item in value:
-        if item not in found:
+        if isinstance(item, Collection) and not isinstance(item, str | Mapping):
+            raise SpecificationError(
+                f"`{option}` takes names or values, and not arrays. Put arrays in the data, and name them."
+            )
+        if item not in found[:_MOST_COMPARED]:
             found.append(item)
     return found
 
@@ -94,7 +100,11 @@ def read_options(given: Options) -> Choices:
 
 
 def _by(given: object) -> list[str]:
-    by = [] if given is None or given in ([], ()) else several("by", given)
+    by = (
+        []
+        if given is None or (isinstance(given, list | tuple) and not given)
+        else several("by", given)
+    )
     for name in by:
         if name in COLUMNS:
             raise SpecificationError(

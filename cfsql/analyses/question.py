@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from cfsql.analyses.options import Choices
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import Node, apply, number, only
-from cfsql.data.arms import arm_text, find_arm
+from cfsql.data.arms import arm_text, find_arm, treated_arm
 from cfsql.data.cohort import Cohort, Needs, describe_part
 from cfsql.data.design import Design
 from cfsql.data.samples import OBSERVATIONAL
 from cfsql.data.terms import Part
 from cfsql.data.values import check_outcome, check_probability
-from cfsql.data.variables import Factor
+from cfsql.data.variables import Factor, Variable
 from cfsql.errors import DataError, SpecificationError, count
 from cfsql.inference import trimming
 from cfsql.inference.masses import Masses
@@ -50,8 +50,15 @@ class Question:
         self._by = [stack.catalog.factor(text) for text in choices.by]
         self._needs = self._find_needs()
         stack.find_levels()
+        if specification.treated is not None:
+            self.arm(specification.treated, "treated")
         # The weights of each arm before and after trimming.
         self.weights: dict[Arm, tuple[Node, Node]] = {}
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those that the question reads."""
+        return list(self._needs.samples)
 
     def _models_by_samples(self) -> list[tuple[Model, tuple[int, ...]]]:
         """The models of this setting, each with the samples whose rows it reads."""
@@ -135,7 +142,7 @@ class Question:
             specification.selection_model,
             specification.treatment_models,
             specification.treated,
-            self.arm(specification.treated, "treated") if treated else None,
+            treated_arm(self.cohort.treatment, specification.treated) if treated else None,
         )
         self._require_rows(arms)
         self._expectations = {
@@ -177,7 +184,8 @@ class Question:
         if not wanted:
             raise DataError(f"There are 0 {target.noun}s. Check `treated=`, or the population.")
         self.groups = sorted(wanted)
-        for arm in arms:
+        is_factual = self._naive_ignores_arm and self.choices.estimators == ["naive"]
+        for arm in [None] if is_factual else arms:
             source, have = self.weighting.source(arm), cohort.people(setting.sources, arm)
             if not have:
                 raise DataError(

@@ -1,8 +1,9 @@
 """What a study was told, checked once; and what it keeps from one question to the next."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from cfsql.builder.nodes import Node
 from cfsql.data import expressions
@@ -16,8 +17,15 @@ from cfsql.engines.rows import Rows
 from cfsql.errors import SpecificationError, require_choice
 from cfsql.nuisance.fitter import Memory
 from cfsql.nuisance.models import Model, read_model
+from cfsql.results import Result
 
 _SAMPLE_NAMES = {"trial": TRIAL, "observational": OBSERVATIONAL}
+
+
+class Asked(NamedTuple):
+    verb: str
+    arguments: Sequence[object]
+    result: Result
 
 
 @dataclass
@@ -29,6 +37,9 @@ class Specification:
     treatment_models: dict[int, Model]
     treated: object
     missing: str
+    # What the study was given, less its data and connection; and what it has been asked.
+    arguments: dict[str, object] = field(default_factory=dict)
+    history: list[Asked] = field(default_factory=list)
     rows: dict[Node, Rows] = field(default_factory=dict)
     memories: dict[Rows, Memory] = field(default_factory=dict)
 
@@ -84,9 +95,15 @@ def specify(
         model("outcome_model", models["outcome_model"]),
         model("selection_model", models["selection_model"]),
         {s: model("treatment_model", m) for s, m in _by_sample(models["treatment_model"]).items()},
-        1 if treated is None else treated,
+        treated,
         missing,
     )
+    given = {"covariates": [term.text for term in terms], "treated": treated, "missing": missing}
+    samples = {
+        one.role: {"where": one.source.where, "columns": dict(one.source.columns), **one.design}
+        for one in inputs
+    }
+    specification.arguments = {**asdict(roles), **given, **models, "samples": samples}
     for text in texts:
         specification.require_baseline(text, "covariates")
     for found in (

@@ -1,6 +1,6 @@
 """`mean`, `effect` and `evaluate`: the lines that each one asks for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from cfsql.analyses.answer import Line, answer
@@ -60,9 +60,13 @@ def effect(specification: Specification, under: object, versus: object, choices:
     if reference in arms:
         raise SpecificationError(f"`under` and `versus` are both {versus!r}. Name two arms.")
     question.prepare([*arms, reference])
+    return answer(question, effect_lines(question, arms, reference))
+
+
+def effect_lines(question: Question, arms: Sequence[Arm], reference: Arm) -> list[Line]:
     names = ["difference", "ratio", "odds_ratio"] if question.outcome.is_binary else ["difference"]
     lines = []
-    for estimator in choices.estimators:
+    for estimator in question.choices.estimators:
         *means, baseline = (_mean_line(question, estimator, arm) for arm in [*arms, reference])
         lines += [*means, baseline]
         for line, name in product(means, names):
@@ -70,7 +74,7 @@ def effect(specification: Specification, under: object, versus: object, choices:
             lines.append(
                 Line(labels, _contrast(name, line, baseline), line.masses + baseline.masses)
             )
-    return answer(question, lines)
+    return lines
 
 
 def evaluate(
@@ -105,7 +109,7 @@ def _performance_lines(
 ) -> Iterator[Line]:
     masses = question.masses(estimator, arm)
     performances = {
-        model: Performance(masses, question.scores[text].node, question.choices.normalize)
+        model: Performance(masses, question.scores[text], question.choices.normalize)
         for model, text in models.items()
     }
     for name, metric in metrics.items():

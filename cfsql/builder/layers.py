@@ -49,7 +49,7 @@ class Layers:
         self._resolved: dict[Node, Node] = {}
         self.names: dict[Node, str] = {}
         roots = [self.resolve(output) for output in outputs]
-        order = list(walk(roots, self._inputs))
+        order = list(walk(roots, self.inputs))
         reads = Counter(roots)
         for node in order:
             reads.update(self._mentions(node))
@@ -88,11 +88,11 @@ class Layers:
             self._resolved[node] = found
         return self._resolved[node]
 
-    def _inputs(self, node: Node) -> list[Node]:
+    def inputs(self, node: Node) -> list[Node]:
         return [self.resolve(argument) for argument in node.inputs]
 
     def _mentions(self, node: Node) -> list[Node]:
-        inputs = self._inputs(node)
+        inputs = self.inputs(node)
         if isinstance(node, Call):
             return [inputs[node.formula.inputs.index(name)] for name in node.formula.mentions]
         return inputs
@@ -100,7 +100,7 @@ class Layers:
     def _arrange(self, order: list[Node], roots: list[Node]) -> list[Layer]:
         level: dict[Node, Level] = {}
         for node in order:
-            stage, depth = max((level[argument] for argument in self._inputs(node)), default=BASE)
+            stage, depth = max((level[argument] for argument in self.inputs(node)), default=BASE)
             if node in self.names:
                 stage, depth = max((stage, depth + 1), (self.stage(node), 1))
             level[node] = (stage, depth)
@@ -110,7 +110,7 @@ class Layers:
         last_read = dict.fromkeys(roots, len(layers))
         for node in reversed(order):
             read_at = position[level[node]] if node in self.names else last_read[node]
-            for argument in self._inputs(node):
+            for argument in self.inputs(node):
                 last_read[argument] = max(last_read.get(argument, 0), read_at)
         for node in order:
             if node in self.names:

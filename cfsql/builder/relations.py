@@ -9,7 +9,7 @@ from sqlglot import exp
 from cfsql.builder.algebra import Tree
 from cfsql.builder.formulas import file_query
 
-_LISTS = ("expressions", "partition_by")
+_LISTS = ("expressions", "partition_by", "using")
 _SLOT = re.compile(r"__(\w+)__")
 
 
@@ -63,7 +63,7 @@ def _repeat(query: Tree, column: str, times: int) -> None:
 def _items(query: Tree, family: set[str]) -> list[Tree]:
     """The entries of SELECT, GROUP BY and PARTITION BY lists that read one of the columns."""
     found: dict[int, Tree] = {}
-    for mention in query.find_all(exp.Column):
+    for mention in query.find_all(exp.Identifier):
         if mention.name in family:
             item: Tree = mention
             while item.arg_key not in _LISTS:

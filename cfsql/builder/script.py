@@ -21,12 +21,16 @@ from cfsql.builder.nodes import (
     Key,
     Named,
     Node,
+    Pick,
     Running,
+    Sum,
     Total,
     either,
+    is_in,
     walk,
 )
 from cfsql.builder.relations import relation
+from cfsql.builder.text import double
 
 _STAGES = {"models": "scored", "weights": "weights", "masses": "masses", "losses": "masses"}
 _PURPOSES = {
@@ -50,7 +54,10 @@ def _select(columns: Sequence[str], source: str) -> str:
 class Steps(Layers):
     """Layers as a chain of named steps. Totals are summed in SQL, and fits stand as numbers."""
 
-    def __init__(self, dialect: str, outputs: Sequence[Node], first: str) -> None:
+    def __init__(
+        self, dialect: str, outputs: Sequence[Node], first: str, names_shared: bool = False
+    ) -> None:
+        self._names_shared = names_shared
         self._uses: Counter[str] = Counter()
         self._inside = {n.node for n in walk(outputs, lambda n: n.inputs) if isinstance(n, Named)}
         super().__init__(dialect, outputs, {})
@@ -62,23 +69,53 @@ class Steps(Layers):
     def unwraps(self, node: Node) -> bool:
         return isinstance(node, Fit | Held)
 
+    def definition(self, node: Node) -> str:
+        """A look-up is a CASE, which every dialect has."""
+        if not isinstance(node, Pick):
+            return super().definition(node)
+        code = node.code
+        tests = [
+            code.holds(at) if isinstance(code, Key) else is_in(code, [at])
+            for at in range(len(node.values))
+        ]
+        branches = [
+            f"WHEN {expression(test, self.dialect)} THEN {double(value, self.dialect)}"
+            for test, value in zip(tests, node.values, strict=True)
+        ]
+        return f"CASE {' '.join(branches)} END"
+
+    def inputs(self, node: Node) -> list[Node]:
+        is_by_key = isinstance(node, Pick) and isinstance(node.code, Key)
+        return super().inputs(node.inputs[0] if is_by_key else node)
+
     def is_named(self, node: Node, reads: int) -> bool:
         from_file = isinstance(node, Call) and node.formula.file and node not in self._inside
-        return bool(from_file) or isinstance(node, Named | Total | Running | Joined)
+        is_shared = self._names_shared and reads > 1 and isinstance(node, Call | Sum)
+        return bool(from_file) or is_shared or isinstance(node, Named | Total | Running | Joined)
 
     def unique(self, name: str) -> str:
         self._uses[name] += 1
-        return name if self._uses[name] == 1 else f"{name}_{self._uses[name]}"
+        return (
+            name
+            if self._uses[name] == 1 and not self._names_shared
+            else f"{name}_{self._uses[name]}"
+        )
 
     def name_for(self, node: Node) -> str:
         if isinstance(node, Call | Named):
-            return self.unique(node.name if isinstance(node, Named) else node.formula.name)
+            return self.unique(
+                (node.name if isinstance(node, Named) else node.formula.name) or "part_of"
+            )
         if isinstance(node, Total):
             return self.unique(f"sum_{self.names.get(self.resolve(node.summand), 'of')}")
-        return self.unique("ranked" if isinstance(node, Running) else "part_number")
+        return self.unique("ranked" if isinstance(node, Running) else "part_of")
 
     def stage(self, node: Node) -> int:
-        if not isinstance(node, Call) or node.formula.file == "weights/case_weight":
+        if (
+            not isinstance(node, Call)
+            or node.formula.file == "weights/case_weight"
+            or self._names_shared
+        ):
             return 0
         return _ORDER.index(_STAGES.get(node.formula.file.partition("/")[0], "pairs"))
 
@@ -148,12 +185,12 @@ def _group_names(key: Key) -> list[str]:
 def _description(node: Node) -> str:
     if isinstance(node, Named):
         return node.comment
-    return file_summary(node.formula.file) if isinstance(node, Call) else ""
+    return file_summary(node.formula.file) if isinstance(node, Call) and node.formula.file else ""
 
 
 @dataclass
 class Script:
-    stack: Callable[[], Tree]
+    stack: Callable[[str], Tree]
     where: Node
     labels: Sequence[Mapping[str, Any]]
     estimates: Sequence[Node]
@@ -169,7 +206,7 @@ class Script:
         names = {total: f"total_{at + 1}" for at, total in enumerate(totals)}
         summed = steps.sums("totals", "The sums that the metrics are made of.", names, self.key)
         head = _comment("The columns that the analysis reads. Factors are coded from 0.")
-        head += f"stack AS (\n{self.stack().sql(dialect, pretty=True)}\n),\n"
+        head += f"stack AS (\n{self.stack(dialect).sql(dialect, pretty=True)}\n),\n"
         if self.where is not TRUE:
             head += _comment("The rows that it analyses.")
             condition = expression(self.where, dialect)

@@ -58,3 +58,13 @@ def distinct(query: str, columns: Sequence[str], limit: int) -> str:
 
 def rows_of(table: str) -> str:
     return f"SELECT * FROM {table}"
+
+
+def bucket(column: str, edges: Sequence[float], dialect: str, first: int = 0) -> str:
+    """How many of the sorted edges lie below a column, by binary search."""
+    if not edges:
+        return str(first)
+    middle = len(edges) // 2
+    below = bucket(column, edges[:middle], dialect, first)
+    above = bucket(column, edges[middle + 1 :], dialect, first + middle + 1)
+    return f"CASE WHEN {column} <= {double(edges[middle], dialect)} THEN {below} ELSE {above} END"

@@ -1,9 +1,12 @@
 """The levels of the treatment, as users name them and as results show them."""
 
+from collections.abc import Collection
+from decimal import Decimal
+
 import numpy as np
 
 from cfsql.data.variables import Factor
-from cfsql.errors import SpecificationError, suggestion
+from cfsql.errors import DataError, SpecificationError, listing, suggestion
 
 
 def arm_text(level: object) -> str:
@@ -13,14 +16,26 @@ def arm_text(level: object) -> str:
 def find_arm(treatment: Factor, wanted: object, option: str) -> int:
     """The code of a level, given as itself or as a result shows it."""
     wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
+    if isinstance(wanted, Collection) and not isinstance(wanted, str):
+        raise SpecificationError(f"`{option}` must be one level of `{treatment.text}`.")
+    wanted = float(wanted) if isinstance(wanted, Decimal) else wanted
     for code, level in enumerate(treatment.known_levels):
         if level == wanted or arm_text(level) == arm_text(wanted):
             return code
-    if option == "treated":
-        advice = "Say which level is the treated one, with `Study(treated=)`. "
-    else:
-        advice = ""
+    if not treatment.levels:
+        raise DataError(f"There are 0 rows with a value of `{treatment.text}`. Check the data.")
     raise SpecificationError(
-        f"`{option}` is {wanted!r}, and 0 rows have that level of `{treatment.text}`. {advice}"
-        + (suggestion(wanted, treatment.known_levels) if treatment.levels else "It has no values.")
+        f"`{option}` is {wanted!r}, and 0 rows have that level of `{treatment.text}`. "
+        + suggestion(wanted, treatment.known_levels)
     )
+
+
+def treated_arm(treatment: Factor, given: object) -> int:
+    """By default 1 or true, unless the levels are such as 1 and 2, where 1 may be the control."""
+    levels = treatment.known_levels
+    if given is None and not (1 in levels and (0 in levels or levels == [1])):
+        raise SpecificationError(
+            f"Say which level of `{treatment.text}` is the treated one, with `Study(treated=)`. "
+            f"Choose from {listing(levels)}."
+        )
+    return find_arm(treatment, 1 if given is None else given, "treated")

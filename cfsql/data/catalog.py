@@ -51,8 +51,10 @@ class Catalog:
             for one, names in needed.items()
         }
         for table, names in ordered.items():
-            table.open(names)
-        self.notes |= column_types.settle(ordered)
+            table.origin.open(names)
+        self.notes |= column_types.settle({table.origin: names for table, names in ordered.items()})
+        for table, names in ordered.items():
+            table.receive(names)
 
     def _own_kinds(self, text: str, written: Mapping[Input, Tree]) -> dict[Input, Kind]:
         for one, tree in written.items():
@@ -78,6 +80,14 @@ class Catalog:
             self._common_kinds[text] = variables.common_kind(text, own)
         return self._common_kinds[text]
 
+    def is_categorical(self, text: str) -> bool:
+        """Whether the text is a factor by its type alone."""
+        columns = [
+            (one, t.name) for one, t in self.written(text).items() if isinstance(t, exp.Column)
+        ]
+        declared = any(name in one.table.origin.categorical for one, name in columns)
+        return self.kind(text) == "text" or declared
+
     def is_text(self, text: str) -> bool:
         return "text" in self._own_kinds(text, self.written(text)).values()
 
@@ -92,19 +102,21 @@ class Catalog:
     def numbers(
         self, text: str, name: str, written: Mapping[Input, Tree], yes_or_no: bool = False
     ) -> Variable:
-        trees = {}
-        for one, kind in self._own_kinds(text, written).items():
+        trees, kinds = {}, self._own_kinds(text, written)
+        for one, kind in kinds.items():
             tree = written[one]
             if isinstance(tree, exp.Column):
                 one.table.require_clear(tree.name)
             trees[one] = variables.number_tree(text, one.typed(tree), kind, yes_or_no)
-        return Variable(text, name, "number", trees)
+        return Variable(text, name, "number", trees, set(kinds.values()) == {"single"})
 
     def labels(self, text: str, name: str, written: Mapping[Input, Tree], ids: bool) -> Variable:
         """Values to compare. `ids` are never compared across inputs, so their types may differ."""
         own = self._own_kinds(text, written)
         kind = "text" if ids and len(set(own.values())) > 1 else variables.common_kind(text, own)
-        trees = {one: variables.label_tree(one.typed(written[one]), own[one], kind) for one in own}
+        trees = {one: one.typed(written[one]) for one in own}
+        if not (ids and kind == "integer"):  # a hashed id may be past the range of a BIGINT
+            trees = {one: variables.label_tree(tree, own[one], kind) for one, tree in trees.items()}
         return Variable(text, name, kind, trees)
 
     def number(self, text: str) -> Variable:
@@ -116,14 +128,27 @@ class Catalog:
         """A number that reads the treatment, as it would be at one level."""
 
         def make() -> Variable:
-            fixed = expressions.with_treatment(text, treatment, level, self.names)
-            return self.numbers(text, self._name(f"{text} at {level}"), self.written(fixed))
+            given = expressions.with_treatment(text, treatment, level, self.names)
+            written = dict(self.written(given))
+            for one, tree in written.items():
+                if one.has(treatment) and one.reads(treatment) <= one.reads(given):
+                    written[one] = expressions.replaced(tree, one.written(treatment), level)
+                    if one.reads(treatment) <= {c.name for c in written[one].find_all(exp.Column)}:
+                        raise SpecificationError(
+                            f"`{text}` reads the treatment's columns, and not as `{treatment}`, so "
+                            "it cannot be set to an arm. Write it there just as in `treatment=`."
+                        )
+            return self.numbers(text, self._name(f"{text} at {level}"), written)
 
         return self.keep(("number", text, level), make)
 
     def factor(self, text: str, name: str | None = None) -> Factor:
         def make() -> Factor:
-            found = self.labels(text, name or self._name(text), self.written(text), ids=False)
+            written = self.written(text)
+            if len(set(self._own_kinds(text, written).values())) > 1:
+                written = {o: t for o, t in written.items() if o.has_values(t)} or written
+            found = self.labels(text, name or self._name(text), written, ids=False)
+            found.trees |= {one: found.tree(one) for one in self.written(text)}
             return Factor(found.text, found.name, found.kind, found.trees)
 
         return self.keep(("factor", text, name), make)

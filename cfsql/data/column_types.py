@@ -7,7 +7,7 @@ from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
 from cfsql.data.delimited import Delimited
-from cfsql.data.expressions import fill
+from cfsql.data.expressions import column, fill
 from cfsql.data.tables import Table
 from cfsql.engines.base import Kind
 from cfsql.errors import count
@@ -55,18 +55,18 @@ def settle(opened: Mapping[Table, Collection[str]]) -> dict[str, str]:
                     f"`{name}` has leading zeros or over 18 digits, so it is read as text."
                 )
             table.kinds[name] = kind
-            table.typed[name] = fill(_CASTS[kind], x=table.text_column(name))
+            table.typed[name] = fill(_CASTS[kind], x=column(table.physical[name]))
     return notes
 
 
 def _select(table: Delimited, *columns: Tree) -> exp.Select:
-    return exp.select(*columns).from_(table.relation())
+    return exp.select(*columns).from_(table.as_text())
 
 
 def _census(table: Delimited, names: list[str]) -> dict[str, Counter[str]]:
     if not names:
         return {}
-    forms = [fill(_FORM, x=table.text_column(name)) for name in names]
+    forms = [fill(_FORM, x=column(table.physical[name])) for name in names]
     query = _select(table, *[exp.Anonymous(this="histogram", expressions=[f]) for f in forms])
     (found,) = table.engine.query(query.sql("duckdb"))
     return {
@@ -90,7 +90,7 @@ def _doubt(table: Delimited, name: str, own: Counter[str], together: Counter[str
     place = f"`{name}` in {table.path.name}"
     words = together["word"] + together["boolean"]
     if own["word"] + own["boolean"] and words < together.total() / 2:
-        text = table.text_column(name)
+        text = column(table.physical[name])
         odd = _select(table, text).where(fill(f":x IS NOT NULL AND {_NUMBER} IS NULL", x=text))
         ((example,),) = table.engine.query(odd.limit(1).sql("duckdb"))
         return (

@@ -17,7 +17,7 @@ from typing import TextIO
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
-from cfsql.data.expressions import column, fill
+from cfsql.data.expressions import fill
 from cfsql.data.tables import Table, file_argument
 from cfsql.engines.base import Engine
 from cfsql.errors import DataError, EngineError, SpecificationError
@@ -137,6 +137,10 @@ class Delimited(Table):
         with self._text() as file:
             while file.read(2**20):  # raises if the cause is the encoding
                 pass
+        if "state machine" in str(error):
+            return DataError(
+                f"{self.path.name} mixes kinds of line ending, or has a stray quote. Save it again."
+            )
         if line := re.search(r"Line: (\d+)", str(error)):
             return DataError(
                 f"Line {line[1]} of {self.path.name} does not have the header's "
@@ -144,21 +148,26 @@ class Delimited(Table):
             )
         return DataError(f"{self.path.name} cannot be read as a table. {error}")
 
-    def text_column(self, name: str) -> Tree:
-        return column(self.physical[name])
-
-    def column(self, name: str) -> Tree:
-        return self.typed[name].copy()
-
     def require_clear(self, name: str) -> None:
         if name in self.doubts:
             raise DataError(self.doubts[name])
 
-    def relation(self, script: bool = False) -> Tree:
-        if script:
-            return self._cleaned(self.path, self._encoding).subquery("file")
+    def as_text(self) -> Tree:
         assert self._staged
         return exp.table_(self._staged)
+
+    def _as_typed(self, source: Tree) -> Tree:
+        columns = [
+            exp.alias_(t, self.physical[name], quoted=True) for name, t in self.typed.items()
+        ]
+        return exp.select(*columns or ["*"]).from_(source).subquery("typed")
+
+    def relation(self) -> Tree:
+        return self._as_typed(self.as_text())
+
+    def script_relation(self, dialect: str) -> Tree | None:
+        file = self._cleaned(self.path, self._encoding).subquery("file")
+        return self._as_typed(file) if dialect == "duckdb" else None
 
 
 def _option(value: object) -> Tree:

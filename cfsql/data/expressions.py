@@ -7,7 +7,7 @@ import sqlglot
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
-from cfsql.engines.base import Kind
+from cfsql.engines.base import NUMBERS, Kind
 from cfsql.errors import SpecificationError, suggestion
 
 _ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Pow, exp.Neg)
@@ -83,23 +83,20 @@ def columns_of(text: str, names: Collection[str]) -> set[str]:
     return {find_name(name, names) or name for name in references}
 
 
-def with_treatment(text: str, treatment: str, level: object, names: Collection[str]) -> str:
-    """The text with a level wherever it has the treatment."""
-    own = spelled(treatment, names)
-    value = as_double(literal(level), "boolean") if isinstance(level, bool) else literal(level)
+def replaced(tree: Tree, treatment: Tree, level: object) -> Tree:
+    """The tree with a level wherever it has the treatment."""
 
     def place(node: Tree) -> Tree:
-        if node != own:
+        if node != treatment:
             return node
-        return value.copy() if in_arithmetic(node) else literal(level)
+        is_counted = isinstance(level, bool) and in_arithmetic(node)
+        return literal(int(bool(level)) if is_counted else level)
 
-    fixed = spelled(text, names).transform(place).sql("duckdb")
-    if columns_of(treatment, names) <= columns_of(fixed, names):
-        raise SpecificationError(
-            f"`{text}` reads the treatment's columns, and not as `{treatment}`, so it cannot be "
-            "set to an arm. Write the treatment in the term just as in `treatment=`."
-        )
-    return fixed
+    return tree.transform(place)
+
+
+def with_treatment(text: str, treatment: str, level: object, names: Collection[str]) -> str:
+    return replaced(spelled(text, names), spelled(treatment, names), level).sql("duckdb")
 
 
 def as_double(tree: Tree, kind: Kind) -> Tree:
@@ -119,6 +116,9 @@ def literal(value: object) -> Tree:
     if isinstance(value, float):
         text = repr(value)
         return as_double(exp.Literal.number(text if "e" in text else f"{text}e0"), "number")
+    if isinstance(value, str) and "${" in value:  # Spark would read a variable there
+        before, _, after = value.partition("${")
+        return exp.DPipe(this=literal(f"{before}$"), expression=literal(f"{{{after}"))
     return exp.convert(value)
 
 
@@ -154,19 +154,37 @@ def in_arithmetic(node: Tree) -> bool:
 def portable(tree: Tree, lookup: Callable[[exp.Column], tuple[Tree, Kind | None]]) -> Tree:
     """The tree over a sample's own columns, with its arithmetic in doubles.
 
-    So small integers do not overflow, and a condition can be multiplied.
+    So small integers do not overflow, and a condition can be multiplied. Where one engine would
+    give an infinity and another would raise, all give NULL. NaN is NULL too, and not the
+    greatest number.
     """
     copy = exp.paren(tree)
+    singles: set[int] = set()
     for node in reversed(list(copy.this.walk())):
         counted = in_arithmetic(node)
         if isinstance(node, exp.Column):
             found, kind = lookup(node)
-            if counted and kind in ("integer", "number", "boolean"):
+            if counted and kind in (*NUMBERS, "boolean"):
                 found = as_double(found, kind)
+            if kind in ("number", "single") and node.find_ancestor(exp.Predicate, exp.Func):
+                found = fill("NULLIF(:x, CAST('NaN' AS FLOAT))", x=found)
+            if kind == "single" and not counted:
+                singles.add(id(node.parent))
             node.replace(found)
         elif isinstance(node, exp.Literal) and node.is_number and not node.is_int:
             node.replace(literal(float(node.this)))
         elif counted and isinstance(node, exp.Predicate | exp.Connector | exp.Not):
             node.replace(as_double(node.copy(), "boolean"))
+        elif isinstance(node, exp.Div):
+            node.set("expression", fill("NULLIF(:x, 0)", x=node.expression))
+        elif isinstance(node, exp.Ln | exp.Log | exp.Sqrt):
+            side = "expression" if node.args.get("expression") else "this"
+            rule = ">=" if isinstance(node, exp.Sqrt) else ">"
+            node.set(side, fill(f"CASE WHEN :x {rule} 0 THEN :x END", x=node.args[side]))
+    # 0.3 as a single is not 0.3 as a double, so what a single is compared with is rounded alike.
+    for comparison in [node for node in copy.find_all(exp.Predicate) if id(node) in singles]:
+        for side in list(comparison.iter_expressions()):
+            if not side.find(exp.Column, exp.Null):
+                side.replace(exp.Cast(this=side.copy(), to=exp.DataType(this=exp.DType.FLOAT)))
     result: Tree = copy.this.pop()
     return result

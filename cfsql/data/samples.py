@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from cfsql.data.delimited import Delimited
 from cfsql.data.expressions import find_name, name_of
 from cfsql.data.source import DESIGN_OPTIONS, Source
 from cfsql.data.tables import Table
-from cfsql.engines.base import Engine, Kind
+from cfsql.data.transfers import Transferred
+from cfsql.engines.base import Kind
+from cfsql.engines.connect import Connections
 from cfsql.errors import DataError, SpecificationError, suggestion
 
 # The stack's column `s`. The first sample outside the trial is the target too, unless there is a
@@ -109,14 +112,20 @@ class Input:
         def lookup(reference: exp.Column) -> tuple[Tree, Kind]:
             if expressions.in_arithmetic(reference):
                 self.table.require_clear(reference.name)
-            found = self.table.column(reference.name)
-            found = exp.paren(found) if isinstance(found, exp.Binary) else found
-            return found, self.table.kinds[reference.name]
+            own = expressions.column(self.table.physical[reference.name])
+            return own, self.table.kinds[reference.name]
 
         return expressions.portable(written, lookup)
 
     def where(self) -> Tree | None:
         return self._where and self.typed(self._harmonised(self._where, own_first=True))
+
+    def has_values(self, written: Tree) -> bool:
+        """An empty column's type says nothing, as when a target has no treatment to show."""
+        tree = self.typed(written)
+        tree = expressions.finite(tree) if self.kind(written) in ("number", "single") else tree
+        query = exp.select(exp.Count(this=tree)).from_(self.table.relation())
+        return bool(self.table.engine.query(query.sql(self.table.engine.dialect))[0][0])
 
     def kind(self, written: Tree) -> Kind:
         if isinstance(written, exp.Column):
@@ -126,9 +135,7 @@ class Input:
         return kind
 
 
-def open_inputs(
-    engine: Engine, has_con: bool, given: Mapping[str, object], stacked: bool
-) -> list[Input]:
+def open_inputs(engines: Connections, given: Mapping[str, object], stacked: bool) -> list[Input]:
     """The inputs for `data`, `trial`, `observational` and `target`, where given."""
     given = {role: data for role, data in given.items() if data is not None}
     if not given or ("data" in given and len(given) > 1):
@@ -146,20 +153,27 @@ def open_inputs(
     inputs = []
     for role, data in given.items():
         source = data if isinstance(data, Source) else Source(data)
-        inputs.append(Input(role, source, _table(engine, has_con, role, source), samples[role]))
+        table = _table(engines, source)
+        if table.engine is not engines.engine:
+            table = Transferred(engines.engine, table)
+        inputs.append(Input(role, source, table, samples[role]))
     return inputs
 
 
-def _table(engine: Engine, has_con: bool, role: str, source: Source) -> Table:
-    data = source.data
+def _table(engines: Connections, source: Source) -> Table:
+    data, engine = source.data, engines.reader
     name = os.fspath(data).lower() if isinstance(data, str | os.PathLike) else ""
+    if re.match(r"[\w+]+://", name):  # not repeated in the message, as it may hold a password
+        raise SpecificationError(
+            "Data cannot be a URL. Pass a database as `con=`, and name a table."
+        )
     if source.encoding and not name.endswith(_TEXT_SUFFIXES):
         raise SpecificationError("`encoding` is for text files only.")
     if not isinstance(data, str | os.PathLike):
-        return tables.frame(engine, data, None if has_con else role)
+        return tables.frame(engine, data)
     if not name.endswith(_TEXT_SUFFIXES + _PARQUET_SUFFIXES):
-        if isinstance(data, str) and has_con:
-            return tables.table_or_query(engine, data)
+        if isinstance(data, str) and engines.database is not None:
+            return tables.table_or_query(engines.database, data)
         raise SpecificationError(
             f"{os.fspath(data)!r} is not a CSV or Parquet file by its suffix. For a table or a "
             "SELECT, pass the connection as `con=`."

@@ -42,7 +42,9 @@ def _plain_column(variable: Variable, source: Input) -> str | None:
     ):
         return None
     names = {own: name for name, own in source.table.physical.items()}
-    return names[tree.this.name] if isinstance(tree.this, exp.Column) else None
+    name = names[tree.this.name] if isinstance(tree.this, exp.Column) else ""
+    is_plain = source.table.kinds.get(name) in ("integer", "number")
+    return name if is_plain and name not in source.table.categorical else None
 
 
 def _arrays(engine: DuckDB, query: Query, variables: Sequence[Variable], source: Input) -> pa.Table:

@@ -7,7 +7,7 @@ from sqlglot import exp
 from cfsql.builder.algebra import Tree
 from cfsql.data.expressions import as_double, as_text, fill
 from cfsql.data.samples import Input
-from cfsql.engines.base import Kind
+from cfsql.engines.base import NUMBERS
 
 # Engines print doubles differently, and whole numbers alike.
 _WHOLE = """CAST(CASE WHEN ABS(:x) < 1000000000000 THEN FLOOR((:x * 2000000 + 1) / 2)
@@ -16,8 +16,7 @@ _WHOLE = """CAST(CASE WHEN ABS(:x) < 1000000000000 THEN FLOOR((:x * 2000000 + 1)
 
 def _text(source: Input, written: Tree) -> Tree:
     tree, kind = source.typed(written), source.kind(written)
-    numeric: tuple[Kind, ...] = ("integer", "number", "boolean")
-    return as_text(fill(_WHOLE, x=as_double(tree, kind)) if kind in numeric else tree)
+    return as_text(fill(_WHOLE, x=as_double(tree, kind)) if kind in (*NUMBERS, "boolean") else tree)
 
 
 def _joined(texts: Sequence[Tree]) -> Tree:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 from sqlglot import exp
@@ -52,7 +52,6 @@ class Stack:
         self.inputs = catalog.inputs
         self.table = ""
         self.notes: list[str] = []
-        self._columns_of = cache(partial(expressions.columns_of, names=catalog.names))
         self._taken: list[Variable] = []
         self.samples = {sample: one for one in self.inputs for sample in one.samples}
         self.target = SEPARATE_TARGET if SEPARATE_TARGET in self.samples else OBSERVATIONAL
@@ -66,7 +65,8 @@ class Stack:
 
     def reads_treatment(self, text: str) -> bool:
         treatment = self.roles.treatment
-        return treatment is not None and self._columns_of(treatment) <= self._columns_of(text)
+        having = [one for one in self.inputs if treatment and one.has(treatment) and one.has(text)]
+        return any(set() < one.reads(treatment or "") <= one.reads(text) for one in having)
 
     def is_treatment(self, text: str) -> bool:
         assert self.roles.treatment
@@ -143,8 +143,17 @@ class Stack:
     def _is_domain(self, source: Input) -> bool:
         return source.source.where is not None and bool(set(source.design) - {"frequency"})
 
+    def _relation(self, source: Input, script: str | None) -> Tree:
+        if script is None:
+            return source.table.relation()
+        found = source.table.script_relation(script)
+        if found is None:
+            found = exp.table_(source.role)
+            found.add_comments([f"Give {source.label} this name, or put its table here"])
+        return found
+
     def _union(
-        self, variables: Sequence[Variable], inputs: Sequence[Input], script: bool = False
+        self, variables: Sequence[Variable], inputs: Sequence[Input], script: str | None = None
     ) -> exp.Query:
         """The inputs, filtered and harmonised, one beneath another."""
         selects = []
@@ -160,16 +169,16 @@ class Stack:
             if self.keeps_excluded_rows:
                 kept = fill("COALESCE(:kept, FALSE)", kept=domain) if domain else exp.true()
                 columns.append(exp.alias_(kept, "kept"))
-            select = exp.Select(expressions=columns).from_(one.table.relation(script), copy=False)
+            select = exp.Select(expressions=columns).from_(self._relation(one, script), copy=False)
             selects.append(select.where(where, copy=False) if where and not domain else select)
         return exp.union(*selects, distinct=False, copy=False) if selects[1:] else selects[0]
 
-    def recipe(self) -> Callable[[], Tree]:
-        """Gives the query of today's snapshot, over the data as a user's script can reach them."""
-        return partial(self._query, self._taken, self.inputs, script=True)
+    def recipe(self) -> Callable[[str], Tree]:
+        """For a dialect, gives the query of this snapshot as a user's script would have it."""
+        return partial(self._query, self._taken, self.inputs)
 
     def _query(
-        self, variables: Sequence[Variable], inputs: Sequence[Input], script: bool = False
+        self, variables: Sequence[Variable], inputs: Sequence[Input], script: str | None = None
     ) -> exp.Select:
         columns: list[Tree] = [
             exp.alias_(v.stored(), v.name, copy=False) if isinstance(v, Factor) else v.stored()
@@ -207,11 +216,11 @@ class Stack:
     def require_distinct_levels(self, factor: Factor) -> None:
         """In a text file, `Male` beside `male` is more likely a slip than two levels."""
         clash = clashing_levels(factor.known_levels)
-        if clash and any(isinstance(one.table, Delimited) for one in factor.trees):
+        if clash and any(isinstance(one.table.origin, Delimited) for one in factor.trees):
             raise DataError(
                 f"`{factor.text}` has both {clash[0]!r} and {clash[1]!r}. "
-                f"Use `lower({factor.text})` if they are one level, or `factor({factor.text})` "
-                "if they are two."
+                f"Merge them, as `lower({factor.text})` may, or use `factor({factor.text})` "
+                "if they are two levels."
             )
 
     def snapshot(self) -> None:

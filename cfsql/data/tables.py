@@ -15,11 +15,13 @@ from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
 from cfsql.data.expressions import column
-from cfsql.engines.base import Engine, Kind
+from cfsql.engines.base import NUMBERS, Engine, Kind
 from cfsql.errors import DataError, EngineError, SpecificationError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_LONGEST_NAME = 63  # in PostgreSQL, in bytes
 
 
 class Table(ABC):
@@ -29,19 +31,26 @@ class Table(ABC):
         self.engine = engine
         self.names = list(names)
         self.kinds: dict[str, Kind] = {}
+        # Columns of numbers that are declared to be categories.
+        self.categorical: set[str] = set()
         # SQL ignores letter case, so `x` and `X` need names of their own.
         self.physical: dict[str, str] = {}
         taken: set[str] = set()
         for position, name in enumerate(names):
-            free = name and name.casefold() not in taken
-            self.physical[name] = name if free else f"{name}_column{position}"
+            free = 0 < len(name.encode()) <= _LONGEST_NAME and name.casefold() not in taken
+            self.physical[name] = name if free else f"{name[:10]}_column{position}"
             taken.add(name.casefold())
 
     def open(self, names: Collection[str]) -> None:  # noqa: B027
         """Make these columns ready to be read, beside those that already are."""
 
-    def column(self, name: str) -> Tree:
-        return column(self.physical[name])
+    @property
+    def origin(self) -> Table:
+        """Where the columns are first read and typed."""
+        return self
+
+    def receive(self, names: Collection[str]) -> None:  # noqa: B027
+        """Take over these columns from `origin`, once they are open there."""
 
     def require_clear(self, name: str) -> None:  # noqa: B027
         """Refuse a column whose values leave open whether it is a number or a factor."""
@@ -51,8 +60,12 @@ class Table(ABC):
         return None
 
     @abstractmethod
-    def relation(self, script: bool = False) -> Tree:
-        """What to select from: now, or in a script that a user will run."""
+    def relation(self) -> Tree:
+        """What to select from."""
+
+    def script_relation(self, dialect: str) -> Tree | None:
+        """What a user's script in this dialect selects from, or None if it cannot reach the data."""
+        return self.relation()
 
 
 def describe(engine: Engine, relation: Tree) -> list[tuple[str, Kind]]:
@@ -73,7 +86,7 @@ class Stored(Table):
         self.physical = {name: own for name, (own, _) in zip(self.names, found, strict=True)}
         self.kinds = {name: kind for name, (_, kind) in zip(self.names, found, strict=True)}
 
-    def relation(self, script: bool = False) -> Tree:
+    def relation(self) -> Tree:
         return self._relation.copy()
 
 
@@ -88,6 +101,9 @@ class Parquet(Stored):
             )
         except (EngineError, pl.exceptions.PolarsError) as error:
             raise DataError(f"{path.name} cannot be read as Parquet. {error}") from None
+
+    def script_relation(self, dialect: str) -> Tree | None:
+        return self.relation() if dialect == "duckdb" else None
 
     def lazy_frame(self) -> pl.LazyFrame:
         return pl.scan_parquet(self._path, glob=False, hive_partitioning=False)
@@ -125,11 +141,9 @@ class Frame(Table):
         engine: Engine,
         names: Sequence[str],
         take: Callable[[list[str]], pa.Table],
-        script_name: str | None,
     ) -> None:
         super().__init__(engine, names)
         self._take = take
-        self._script_name = script_name
         self._loaded: str | None = None
         self._frame: pa.Table = None
 
@@ -143,18 +157,26 @@ class Frame(Table):
         # An earlier copy stays, as the scripts of earlier results may read it.
         self._loaded = self.engine.load("frame", frame)
         found = describe(self.engine, self.relation())
+        self.categorical = {f.name for f in self._frame.schema if hasattr(f.type, "index_type")}
         self.kinds = {name: kind for name, (_, kind) in zip(wanted, found, strict=True)}
 
     def lazy_frame(self) -> pl.LazyFrame:
-        numbers = [name for name, kind in self.kinds.items() if kind in ("integer", "number")]
+        numbers = [
+            name
+            for name, kind in self.kinds.items()
+            if kind in NUMBERS and name not in self.categorical
+        ]
         return pl.DataFrame(self._frame.select(numbers)).lazy()
 
-    def relation(self, script: bool = False) -> Tree:
+    def relation(self) -> Tree:
         assert self._loaded
-        return exp.table_((script and self._script_name) or self._loaded)
+        return exp.table_(self._loaded)
+
+    def script_relation(self, dialect: str) -> Tree | None:
+        return self.relation() if self.engine.borrowed and dialect == self.engine.dialect else None
 
 
-def frame(engine: Engine, data: Any, script_name: str | None) -> Table:
+def frame(engine: Engine, data: Any) -> Table:
     """A Polars, pandas or Arrow frame, or a DuckDB relation."""
     take: Callable[[list[str]], pa.Table]
     if isinstance(data, duckdb.DuckDBPyRelation):
@@ -178,11 +200,12 @@ def frame(engine: Engine, data: Any, script_name: str | None) -> Table:
             "Data must be a file, a Polars, pandas or Arrow frame, a DuckDB relation, or a table "
             f"or SELECT on `con=`, and not a {type(data).__name__}."
         )
-    return Frame(engine, names, take, script_name)
+    return Frame(engine, names, take)
 
 
 def _from_polars(data: pl.LazyFrame, positions: list[int]) -> pa.Table:
-    return data.select(pl.nth(positions)).collect().to_arrow()
+    widened = {pl.Int128: pl.Decimal(38, 0), pl.UInt128: pl.Decimal(38, 0), pl.Float16: pl.Float32}
+    return data.select(pl.nth(positions)).cast(widened).collect().to_arrow()  # type: ignore[arg-type]
 
 
 def _from_relation(data: duckdb.DuckDBPyRelation, names: list[str]) -> pa.Table:
@@ -199,8 +222,18 @@ def _from_pandas(data: Any, names: list[str]) -> pa.Table:
 
     arrays = []
     for name in names:
+        values = data[name]
+        if hasattr(values, "cat") and values.cat.categories.dtype.kind == "O":
+            values = values.cat.rename_categories([str(level) for level in values.cat.categories])
+        elif values.dtype == "float16":
+            values = values.astype("float32")
         try:
-            arrays.append(pa.array(data[name], from_pandas=True))
+            arrays.append(
+                pa.array(
+                    values.sparse.to_dense() if hasattr(values, "sparse") else values,
+                    from_pandas=True,
+                )
+            )
         except (pa.ArrowException, TypeError):
             raise DataError(f"`{name}` mixes values of several types. Give it one type.") from None
     return pa.table(arrays, names=names)

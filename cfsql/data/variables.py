@@ -1,6 +1,7 @@
 """The columns of the stack: what each is called, and how each input computes it."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from cfsql.builder.nodes import Column, Node
 from cfsql.data import expressions
 from cfsql.data.expressions import as_double, as_text, fill, finite
 from cfsql.data.samples import Input
-from cfsql.engines.base import Kind
+from cfsql.engines.base import NUMBERS, Kind
 from cfsql.errors import DataError
 
 # The code of a value that is neither yes nor no, or of a level that was not there before.
@@ -21,7 +22,7 @@ UNKNOWN = -1
 _YES_OR_NO = f"""CASE WHEN LOWER(TRIM(:x)) IN ('yes', 'y', 'true', '1') THEN 1
                      WHEN LOWER(TRIM(:x)) IN ('no', 'n', 'false', '0') THEN 0
                      WHEN :x IS NOT NULL THEN {UNKNOWN} END"""
-_NUMERIC = ("integer", "number", "boolean")
+_NUMERIC = (*NUMBERS, "boolean")
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class Variable:
     name: str
     kind: Kind
     trees: dict[Input, Tree]
+    # Whether it was rounded to 32 bits before it became a double.
+    is_single: bool = False
 
     @property
     def node(self) -> Node:
@@ -85,10 +88,10 @@ def column_name(text: str, taken: Collection[str]) -> str:
 def common_kind(text: str, kinds: dict[Input, Kind]) -> Kind:
     """The one kind that a column has across the inputs."""
     found = set(kinds.values())
-    if len(found) == 1:
+    if len(found) == 1 and found != {"single"}:
         return found.pop()
     if found <= set(_NUMERIC):
-        return "number" if "number" in found else "integer"
+        return "number" if found & {"number", "single"} else "integer"
     said = {"text": "text", "other": "neither a number nor text"}
     places = ", and ".join(f"{said.get(k, 'a number')} in {one.label}" for one, k in kinds.items())
     raise DataError(f"`{text}` is {places}. Give it one type with `Source(columns=)`.")
@@ -107,17 +110,19 @@ def number_tree(text: str, tree: Tree, kind: Kind, yes_or_no: bool) -> Tree:
 
 def label_tree(tree: Tree, own: Kind, kind: Kind) -> Tree:
     """A value that is only ever compared, as `kind`."""
-    if kind == "number":
-        return finite(as_double(tree, own))
+    if kind == "number":  # through text, a single's 0.2 stays 0.2
+        return finite(as_double(as_text(tree) if own == "single" else tree, own))
     if kind == "integer":
         return exp.cast(exp.cast(tree, "INT") if own == "boolean" else tree, "BIGINT")
     return tree if kind == "boolean" else as_text(tree)
 
 
 def clashing_levels(levels: Sequence[Any]) -> tuple[str, str] | None:
-    """Two levels that differ in letter case alone."""
+    """Two levels that differ only in letter case, spacing, a final full stop or Unicode form."""
     seen: dict[str, str] = {}
     for level in levels:
-        if isinstance(level, str) and seen.setdefault(level.casefold(), level) != level:
-            return seen[level.casefold()], level
+        if isinstance(level, str):
+            word = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
+            if seen.setdefault(word, level) != level:
+                return seen[word], level
     return None

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
+from sqlglot import exp
 
 from cfsql.builder import text
 from cfsql.builder.relations import relation
 from cfsql.engines.kernel import Crossed
+from cfsql.errors import EngineError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Kind = Literal["integer", "number", "boolean", "text", "other"]
+# A `single` is a float of 32 bits, and a `number` any other that is not whole.
+Kind = Literal["integer", "number", "single", "boolean", "text", "other"]
+NUMBERS: tuple[Kind, ...] = ("integer", "number", "single")
 Row = tuple[Any, ...]
+# Takes the statement that reverses a step, for an engine that has no transactions.
+Undo = Callable[[str], None]
 
 ONES = "1"
+# Planning time grows with the square of the number of sums in a query.
+_MOST_SUMS = 1_000
 
 
 class Product(NamedTuple):
@@ -28,14 +37,22 @@ class Product(NamedTuple):
     left: tuple[str, ...]
     right: tuple[str, ...]
     weight: str
+    # The factor of each column that is a dummy. Two dummies of one factor are never both 1.
+    factors: Mapping[str, object]
 
 
 class Engine(ABC):
     """Runs queries, and owns the temporary relations of one study."""
 
     dialect: str
+    # Whether the connection is the user's, who can then see the temporary relations.
+    borrowed = False
     # Whether PERCENTILE_CONT is cheap, and needs no single machine to hold the column.
     has_percentiles = True
+    has_transactions = True
+    row_id = "ROW_NUMBER() OVER ()"
+    # From this many rows on, a fit in SQL gains by starting from a subsample.
+    rows_for_pilot = 0
 
     def __init__(self) -> None:
         self._prefix = f"cfsql_{secrets.token_hex(4)}"
@@ -75,6 +92,31 @@ class Engine(ABC):
         self._load(name, frame)
         return name
 
+    def arrow(self, sql: str) -> pa.Table:
+        """The rows of a query, from an engine whose rows may leave it."""
+        raise NotImplementedError
+
+    def schema_names(self, schema: str) -> tuple[str, str]:
+        """How statements name a schema, and how its own views begin the names of its tables."""
+        name = exp.to_identifier(schema, quoted=True).sql(self.dialect)
+        return name, f"{name}."
+
+    @contextmanager
+    def transaction(self) -> Iterator[Undo]:
+        """All that is done within it takes effect, or none."""
+        self.query("BEGIN")
+        try:
+            yield lambda statement: None
+        except BaseException:
+            with suppress(EngineError):
+                self.query("ROLLBACK")
+            raise
+        self.query("COMMIT")
+
+    def replace_view(self, name: str, sql: str, exists: bool, undo: Undo) -> None:
+        self.query(f"DROP VIEW IF EXISTS {name}")
+        self.query(f"CREATE VIEW {name} AS {sql}")
+
     def drop(self, name: str) -> None:
         self._drop(name)
         self.owned.remove(name)
@@ -89,20 +131,24 @@ class Engine(ABC):
     def cross(self, sql: str, products: Sequence[Product], by: Sequence[str]) -> Crossed:
         """Sums of cross-products of a query's columns, for each value of `by`."""
         terms: dict[tuple[str, ...], int] = {}
-        places = [
-            [
-                [
-                    terms.setdefault(tuple(sorted((left, right, product.weight))), len(terms))
-                    for right in product.right
-                ]
-                for left in product.left
-            ]
-            for product in products
-        ]
-        factors = [" * ".join(name for name in term if name != ONES) or ONES for term in terms]
-        rows = self._sums(sql, [f"SUM({term})" for term in factors], by)
-        sums = np.array([row[len(by) :] for row in rows], dtype=float).reshape(-1, len(terms))
-        return [row[: len(by)] for row in rows], [sums[:, place] for place in places]
 
-    def _sums(self, sql: str, sums: list[str], by: Sequence[str]) -> list[Row]:
-        return self.query(text.aggregate(sql, sums, by))
+        def place(left: str, right: str, product: Product) -> int:
+            """Each distinct sum is asked for once, and those that must be 0 not at all."""
+            if left != right and product.factors.get(left, left) == product.factors.get(
+                right, right
+            ):
+                return -1
+            return terms.setdefault(tuple(sorted((left, right, product.weight))), len(terms))
+
+        places = [[[place(a, b, p) for b in p.right] for a in p.left] for p in products]
+        sums = [
+            f"SUM({' * '.join(name for name in term if name != ONES) or ONES})" for term in terms
+        ]
+        groups: dict[Row, list[float]] = {}
+        for start in range(0, len(sums), _MOST_SUMS):
+            for row in self.query(text.aggregate(sql, sums[start : start + _MOST_SUMS], by)):
+                groups.setdefault(row[: len(by)], []).extend(row[len(by) :])
+        found = np.array([[*values, 0] for values in groups.values()], float).reshape(
+            -1, len(sums) + 1
+        )
+        return list(groups), [found[:, np.array(own)] for own in places]

@@ -15,8 +15,8 @@ import duckdb
 from sqlglot import exp
 
 from cfsql.builder import text
-from cfsql.engines.base import Engine, Kind, Row
-from cfsql.errors import EngineError
+from cfsql.engines.base import Engine, Kind, Row, Undo
+from cfsql.errors import EngineError, SpecificationError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(["tinyint", "smallint", "integer", "bigint", "hugeint"], "integer"),
     **dict.fromkeys(["utinyint", "usmallint", "uinteger", "ubigint", "uhugeint"], "integer"),
-    **dict.fromkeys(["float", "double", "decimal", "null"], "number"),
+    **dict.fromkeys(["double", "decimal", "null"], "number"),
     **dict.fromkeys(["varchar", "enum"], "text"),
+    "float": "single",
     "boolean": "boolean",
 }
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
@@ -94,6 +95,7 @@ class DuckDB(Engine):
         self.held: dict[str, pa.Table] = {}
         self.spare_bytes = 0.0
         self.keeps_order = False
+        self._file = con if isinstance(con, str) else None
         self.borrowed = isinstance(con, duckdb.DuckDBPyConnection)
         if isinstance(con, duckdb.DuckDBPyConnection):
             self.connection = con
@@ -106,8 +108,36 @@ class DuckDB(Engine):
             if memory_limit is not None:
                 self.query(f"SET memory_limit = {_quoted(memory_limit)}")
             if con is not None:
-                self.query(f"ATTACH {_quoted(con)} AS cfsql_file (READ_ONLY); USE cfsql_file")
+                self._attach(con, "READ_ONLY")
         self.query("SET enable_progress_bar = false")
+
+    def _attach(self, file: str, access: str) -> None:
+        self.query("USE memory; DETACH DATABASE IF EXISTS cfsql_file")
+        self.query(f"ATTACH {_quoted(file)} AS cfsql_file ({access}); USE cfsql_file")
+
+    def schema_names(self, schema: str) -> tuple[str, str]:
+        """Views name no catalog, as a file may be attached under any name."""
+        if not self.borrowed and self._file is None:
+            raise SpecificationError(
+                "`publish` needs a database that outlives the study. Give the study a `con`, "
+                "without `stream`."
+            )
+        ((catalog,),) = self.query("SELECT current_database()")
+        return ".".join(
+            exp.to_identifier(n, quoted=True).sql("duckdb") for n in (catalog, schema)
+        ), ""
+
+    @contextmanager
+    def transaction(self) -> Iterator[Undo]:
+        """A file is open for writing only meanwhile."""
+        try:
+            if self._file:
+                self._attach(self._file, "READ_WRITE")
+            with super().transaction() as undo:
+                yield undo
+        finally:
+            if self._file:
+                self._attach(self._file, "READ_ONLY")
 
     def query(self, sql: str) -> list[Row]:
         with _translated():

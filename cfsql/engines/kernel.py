@@ -22,16 +22,16 @@ class Factors(NamedTuple):
     weight: Array
 
 
-@np.errstate(all="ignore")
 def cross(codes: Sequence[Array], products: Sequence[Factors]) -> Groups:
     """The sums of `left * right * weight` over one batch, for each value of its codes."""
     groups = {}
     for group, rows in _split(codes):
         taken = {id(m): m[:, rows] for product in products for m in product[:2] if m is not None}
-        groups[group] = [
-            _product(taken.get(id(left)), taken.get(id(right)), weight[rows])
-            for left, right, weight in products
-        ]
+        with np.errstate(all="ignore"):
+            groups[group] = [
+                _product(taken.get(id(left)), taken.get(id(right)), weight[rows])
+                for left, right, weight in products
+            ]
     return groups
 
 

@@ -16,6 +16,7 @@ from cfsql.builder.nodes import (
     TRUE,
     Array,
     Block,
+    Dummy,
     Joined,
     Key,
     Node,
@@ -106,8 +107,9 @@ class Rows:
         used = [node for left, right, weight in crosses for node in (*left, *right, weight)]
         names = _named([*codes, *(node for node in used if node is not ONE)])
         name = (names | {ONE: ONES}).__getitem__
+        factors = {own: node.code for node, own in names.items() if isinstance(node, Dummy)}
         products = [
-            Product(tuple(map(name, left)), tuple(map(name, right)), name(weight))
+            Product(tuple(map(name, left)), tuple(map(name, right)), name(weight), factors)
             for left, right, weight in crosses
         ]
         with self.computed({n: node for node, n in names.items()} or {"one": ONE}, where) as query:

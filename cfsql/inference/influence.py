@@ -37,7 +37,7 @@ class Link(NamedTuple):
     slopes: Array  # groups x the earlier block's columns x the block's own columns
 
 
-def _degree(block: Block) -> int:
+def degree(block: Block) -> int:
     """2 for a sum over pairs of people, and 1 for a sum over people."""
     if isinstance(block, Fit):
         return 1
@@ -101,7 +101,7 @@ class Influence:
         for block in reversed(self._order):
             if not isinstance(block, Block) or block not in slopes:
                 continue
-            effects = block.solve(slopes[block]) * _degree(block)
+            effects = block.solve(slopes[block]) * degree(block)
             for link in self._links.get(block, []):
                 _pass_back(link, effects, slopes_in(link.earlier))
             for at, own in enumerate(terms):

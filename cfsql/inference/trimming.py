@@ -23,7 +23,7 @@ def at_quantile(cohort: Cohort, r: Node, in_arm: Node, share: float) -> Node:
     low, quantile, high = quantiles(
         rows, each, [share - window, share, share + window], f, in_arm, groups
     ).T
-    bounds = {"low": low * (1 - 1e-12), "high": high * (1 + 1e-12), "quantile": quantile}
+    bounds = {"low": low * (1 - 1e-9), "high": high * (1 + 1e-9), "quantile": quantile}
     values = {name: per_part(groups, found) for name, found in bounds.items()}
     near = both(in_arm, combine("x >= low AND x <= high", x=each, **values))
     nearness = 1 / np.maximum(rows.value(Total(only(near, f), groups)), 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from cfsql.builder.nodes import (
@@ -91,11 +92,11 @@ class Weighting:
             return self.t
         self._require_support(arm)
         self._used = []
-        values = self._densities(arm, lambda prediction: prediction.node)
+        values = self.densities(arm)
         self._require_positivity(arm)
         return apply("weights/weights", "r", in_arm=source.where, c=self.fitter.c, **values)
 
-    def _densities(self, arm: int | None, read: Read) -> dict[str, Node]:
+    def densities(self, arm: int | None, read: Read = attrgetter("node")) -> dict[str, Node]:
         """The inputs of weights.sql, over a common denominator."""
         setting = self.setting
         if len(setting.targets) > 1:
@@ -198,7 +199,7 @@ class Weighting:
         }
         if not suspects:
             return
-        values = self._densities(arm, lambda prediction: prediction.limit)
+        values = self.densities(arm, attrgetter("limit"))
         if not self.setting.is_joint:  # a treatment model then speaks for its own sample alone
             (sample,) = self.setting.sources
             name = f"e_{_SUFFIXES[sample]}"

@@ -49,7 +49,7 @@ def variable_of(
     catalog = stack.catalog
     if part.form == "plain":
         catalog.require_clear(part.text)
-    is_text = part.form == "plain" and catalog.kind(part.text) == "text"
+    is_text = part.form == "plain" and catalog.is_categorical(part.text)
     treated = stack.reads_treatment(part.text)
     if discrete or is_text or part.form == "factor":
         if not treated:

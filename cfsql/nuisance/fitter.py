@@ -17,6 +17,8 @@ from cfsql.nuisance.models import Cells, Model
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.support import MOST_CELLS, Group
 
+_MOST_SCORE_LEVELS = 100
+
 
 @dataclass
 class Memory:
@@ -85,7 +87,14 @@ class Fitter:
             if model.is_default and self._scores:
                 scores = [Regressor(node, text) for text, node in self._scores.items()]
                 varying = self._varying_in_cells(scores, list(dict.fromkeys(factors)))
-                factors += [stack.catalog.factor(score.term) for score in varying]
+                for score in varying:
+                    ((values,),) = self.cohort.rows.aggregate([("COUNT(DISTINCT {})", score.node)])
+                    if values > _MOST_SCORE_LEVELS:
+                        raise SpecificationError(
+                            f"`{score.term}` takes {values:,} values and varies within cells, which is "
+                            f"too fine for `Cells` in `{model.option}`. Round it, or use a regression."
+                        )
+                    factors.append(stack.catalog.factor(score.term))
                 stack.snapshot()
                 self.cohort.rows.table = stack.table
             self._factors[model] = list(dict.fromkeys(factors))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from cfsql.builder.nodes import ONE, Node, combine, number, only
-from cfsql.data.arms import find_arm
+from cfsql.data.arms import find_arm, treated_arm
 from cfsql.data.cohort import Cohort
 from cfsql.data.values import check_probability
 from cfsql.errors import SpecificationError
@@ -45,16 +45,20 @@ def known_value(cohort: Cohort, model: Model, arm: int | None, is_probability: b
 
 def known_chance(cohort: Cohort, model: Model, arm: int, arms: list[int], treated: object) -> Node:
     """The chance of an arm, in a sample that has `arms`."""
-    if _by_arm(cohort, model) is not None:
+    if (values := _by_arm(cohort, model)) is not None:
+        numbers = [value for value in values.values() if not isinstance(value, str)]
+        if sum(numbers) > 1.02:  # 0.33 and 0.67 may be rounded up
+            raise SpecificationError(f"The chances of `{model.option}` add up to {sum(numbers):g}.")
         return known_value(cohort, model, arm, is_probability=True)
     (value,) = model.known_values
     if not isinstance(value, str) and math.isclose(value * len(arms), 1):
         return number(value)
-    if len(arms) > 2:
+    if len(arms) > 2 or treated_arm(cohort.treatment, treated) not in arms:
         raise SpecificationError(
-            f"With {len(arms)} arms, give `Known` each arm's chance, as `{{level: chance}}`."
+            f"One chance is for two arms, of which one is `treated=`. Give `{model.option}` each "
+            "arm's chance, as `Known({level: chance})`."
         )
     chance = known_value(cohort, model, arm, is_probability=True)
-    if arm == find_arm(cohort.treatment, treated, "treated"):
+    if arm == treated_arm(cohort.treatment, treated):
         return chance
     return combine("a - b", a=ONE, b=chance)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -13,7 +14,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import ONE, TRUE, Array, Matrix, Named, Node, apply, dot, times
+from cfsql.builder.nodes import (
+    ONE,
+    TRUE,
+    Array,
+    Column,
+    Dummy,
+    Matrix,
+    Named,
+    Node,
+    apply,
+    both,
+    combine,
+    dot,
+    number,
+    only,
+    times,
+)
 from cfsql.builder.vectors import Function
 from cfsql.engines.local import LocalRows
 from cfsql.engines.rows import Cross, Rows
@@ -39,6 +56,10 @@ class Moments(NamedTuple):
     loss: float
     gradient: Array
     information: Array
+
+
+def _pilot_rows(regression: Regression) -> int:
+    return max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * len(regression.columns))
 
 
 def _link_values(eta: Node) -> dict[str, Node]:
@@ -74,36 +95,62 @@ class Passes(ABC):
     def gradient(self, coefficients: Array) -> Array:
         """The gradient alone, which costs far less."""
 
-    def pilot(self) -> Passes | None:
+    @abstractmethod
+    def pilot(self) -> AbstractContextManager[Passes | None]:
         """The same over a subsample, where that gives a much cheaper start."""
-        return None
 
 
 def passes(rows: Rows, regression: Regression, size: float) -> Passes:
     """`size` is about the number of rows."""
     if isinstance(rows, LocalRows):
         return ArrayPasses(rows, regression, size)
-    return SqlPasses(rows, regression)
+    return SqlPasses(rows, regression, size)
 
 
 class SqlPasses(Passes):
     """Each pass is a query, from which only sums come back."""
 
-    def __init__(self, rows: Rows, regression: Regression) -> None:
-        self._rows, self._regression = rows, regression
+    def __init__(self, rows: Rows, regression: Regression, size: float) -> None:
+        self._rows, self._regression, self._size = rows, regression, size
         self.family = regression.family
         columns = (*regression.columns, regression.response)
         _, (sums,) = rows.cross([Cross(columns, (ONE,), regression.weight)], where=regression.where)
         self.total_weight = sums[0, 0, 0]
         *centre, self.mean_response = sums[0, :, 0] / self.total_weight
-        self.centre = np.array([0, *centre[1:]])
-        self._centred = tuple(
-            dot([column, ONE], np.array([1, -mean]))
-            for column, mean in zip(regression.columns, self.centre, strict=True)
+        # A dummy is left as it is, which keeps most of its products at 0.
+        pairs = zip(regression.columns, centre, strict=True)
+        self.centre = np.array(
+            [0 if c is ONE or isinstance(c, Dummy) else mean for c, mean in pairs]
         )
 
+    @contextmanager
+    def pilot(self) -> Iterator[Passes | None]:
+        fit, engine, wanted = self._regression, self._rows.engine, _pilot_rows(self._regression)
+        if self.family != "binomial" or self._size < max(engine.rows_for_pilot, 4 * wanted):
+            yield None
+            return
+        shares = np.array([self.mean_response, 1 - self.mean_response])
+        cases, others = map(number, wanted / np.maximum(shares * self._size, wanted))
+        rate = only(combine("y > 0.5", y=fit.response), cases, others)
+        weight = combine("c / rate", c=fit.weight, rate=rate)
+        columns = {
+            f"x{at}": node for at, node in enumerate([fit.response, weight, *fit.columns[1:]])
+        }
+        drawn = both(fit.where, combine("RANDOM() < rate", rate=rate))
+        table = engine.materialise("pilot", self._rows.select(columns, drawn))
+        y, c, *x = map(Column, columns)
+        pilot = copy(self)
+        pilot._rows = Rows(engine, table)
+        pilot._regression = Regression(self.family, (ONE, *x), y, c, TRUE)
+        try:
+            yield pilot
+        finally:
+            engine.drop(table)
+
     def _crosses(self, coefficients: Array) -> list[Cross]:
-        fit, file, x = self._regression, f"models/{self.family}", self._centred
+        fit, file = self._regression, f"models/{self.family}"
+        pairs = zip(fit.columns, self.centre, strict=True)
+        x = tuple(combine("x - centre", x=column, centre=number(mean)) for column, mean in pairs)
         values = _link_values(dot(x, coefficients)) | {"y": fit.response, "c": fit.weight}
         values["mu"] = apply(file, "mean", **values)
         return [
@@ -129,7 +176,7 @@ class ArrayPasses(Passes):
         self.family = regression.family
         nodes = [Matrix(regression.columns), regression.response, regression.weight]
         self._replay = rows.replayable(nodes, regression.where)
-        share = max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * len(regression.columns)) / size
+        share = _pilot_rows(regression) / size
 
         def survey(batch: list[Array]) -> tuple[float, float, list[Array]]:
             x, y, c = batch
@@ -142,12 +189,11 @@ class ArrayPasses(Passes):
         self.centre = np.r_[0, self._sample[0][1:].mean(axis=1)]
         self._has_pilot = share < 0.25 and self.family == "binomial"
 
-    def pilot(self) -> Passes | None:
-        if not self._has_pilot:
-            return None
+    @contextmanager
+    def pilot(self) -> Iterator[Passes | None]:
         pilot = copy(self)
         pilot._replay = partial(in_parallel, items=[self._sample])
-        return pilot
+        yield pilot if self._has_pilot else None
 
     def _formula(self, name: str) -> Function:
         return formula(f"models/{self.family}", name).function

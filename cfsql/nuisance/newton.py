@@ -127,8 +127,8 @@ def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[A
 
 
 def solve(passes: Passes) -> Solution:
-    pilot = passes.pilot()
-    coefficients = _start(passes, pilot) if pilot else _intercept_only(passes)
+    with passes.pilot() as pilot:
+        coefficients = _start(passes, pilot) if pilot else _intercept_only(passes)
     now = first = passes(coefficients)
     size = len(coefficients)
     if not all(np.isfinite(part).all() for part in first):

@@ -4,5 +4,5 @@
 -- with the share of people under it (`spacing` is the gap between neighbouring weights there).
 SELECT quantile + (moved - held) AS cap,
        CASE WHEN near THEN nearness * (r - quantile * f) ELSE 0 END
-       + spacing * (share * people - CASE WHEN r <= quantile * f THEN people ELSE 0 END) AS drift
+       + spacing * (share * people - CASE WHEN r <= quantile * f * (1 + 1e-9) THEN people ELSE 0 END) AS drift
 FROM weights
