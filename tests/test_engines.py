@@ -177,7 +177,8 @@ def test_a_lost_connection(database):
     opened = cfsql.Study(DATA, con=database.con + "?application_name=doomed", **STACKED)
     opened.mean(0)
     database.rows(
-        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'doomed'"
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        "WHERE application_name = 'doomed'"
     )
     with pytest.raises(cfsql.EngineError, match="connection to PostgreSQL was lost"):
         opened.mean(1)

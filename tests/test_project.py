@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
 import pytest
 
 import cfsql
@@ -41,6 +42,23 @@ def test_docs(page, monkeypatch):
 def test_examples(name, published, capsys):
     runpy.run_path(str(ROOT / f"examples/{name}.py"))
     assert re.search(rf"^difference .* {published}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_notebook():
+    _, cells = runpy.run_path(str(ROOT / "examples/notebook.py"))["app"].run()
+    age = cells["balance"].row(0, named=True)
+    assert abs(age["smd_after"]) < 0.1 < abs(age["smd_before"])
+    assert "difference" in cells["effect"]["metric"]
+    risk = one(cells["published"], metric="mean", under="0")["estimate"]
+    assert cells["risks"]["risk"][0] == pytest.approx(risk)
+
+
+def test_sql_in_the_docs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    con = duckdb.connect()
+    cfsql.install(con)
+    for block in blocks(ROOT / "docs/sql.md", "sql"):
+        assert con.execute(block).fetchall()
 
 
 def test_the_demo_finds_its_truth(capsys):

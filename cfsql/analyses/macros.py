@@ -22,7 +22,7 @@ _CRITICAL_VALUE = NormalDist().inv_cdf(0.975)
 
 @dataclass
 class _Arm:
-    """The weights and masses under one arm. The columns that they read come from macros/rows.sql."""
+    """The weights and masses under one arm. They read the columns of macros/rows.sql."""
 
     number: int
 

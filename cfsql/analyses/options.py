@@ -60,7 +60,7 @@ def several(option: str, value: object) -> list[Any]:
     for item in value:
         if isinstance(item, Collection) and not isinstance(item, str | Mapping):
             raise SpecificationError(
-                f"`{option}` takes names or values, and not arrays. Put arrays in the data, and name them."
+                f"`{option}` takes names or values, and not arrays. Put those in the data."
             )
         if item not in found[:_MOST_COMPARED]:
             found.append(item)

@@ -43,6 +43,12 @@ class Formula:
         return tuple(dict.fromkeys(self.mentions))
 
     @cached_property
+    def operations(self) -> int:
+        """A rough cost, in additions."""
+        costly = len(list(self.tree.find_all(exp.Exp, exp.Ln, exp.Rand, exp.Anonymous)))
+        return len(list(self.tree.find_all(exp.Binary, exp.Func, exp.Unary))) + 10 * costly
+
+    @cached_property
     def can_compute(self) -> bool:
         return vectors.can_compute(self.tree)
 

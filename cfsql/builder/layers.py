@@ -27,6 +27,7 @@ from cfsql.builder.text import double, element, values_relation
 
 _DUMMY = inline("CAST(CAST(code = level AS INT) AS DOUBLE PRECISION)")
 _TERMS_PER_BRACKET = 40  # engines limit the depth of an expression
+_WORK_OF_A_LAYER = 8  # passing every column on through a SELECT costs about so many operations
 
 Level = tuple[int, int]
 BASE: Level = (0, 0)
@@ -41,7 +42,7 @@ class Layer:
 
 
 class Layers:
-    """The layers beneath some outputs. A node gets a column of its own if it is read twice."""
+    """The layers beneath some outputs. A node gets a column if that saves repeating much work."""
 
     def __init__(self, dialect: str, outputs: Iterable[Node], known: Mapping[Node, Node]) -> None:
         self.dialect = dialect
@@ -53,13 +54,20 @@ class Layers:
         reads = Counter(roots)
         for node in order:
             reads.update(self._mentions(node))
+        # About how many operations it takes to compute a node from the columns beneath it.
+        work: dict[Node, int] = {}
         for node in order:
-            if not isinstance(node, Column | Number | Keyword) and self.is_named(node, reads[node]):
-                self.names[node] = self.name_for(node)
+            if isinstance(node, Column | Number | Keyword):
+                work[node] = 0
+                continue
+            own = node.formula.operations if isinstance(node, Call) else len(node.inputs)
+            work[node] = own + sum(work[argument] for argument in self._mentions(node))
+            if self.is_named(node, work[node] * (reads[node] - 1)):
+                self.names[node], work[node] = self.name_for(node), 0
         self.layers = self._arrange(order, roots)
 
-    def is_named(self, node: Node, reads: int) -> bool:
-        return reads > 1 or isinstance(node, Joined)
+    def is_named(self, node: Node, repeated_work: int) -> bool:
+        return repeated_work > _WORK_OF_A_LAYER or isinstance(node, Joined)
 
     def name_for(self, node: Node) -> str:
         return f"v{len(self.names)}"
@@ -176,7 +184,7 @@ class Layers:
 
 
 class _Flat(Layers):
-    def is_named(self, node: Node, reads: int) -> bool:
+    def is_named(self, node: Node, repeated_work: int) -> bool:
         return False
 
 

@@ -14,7 +14,7 @@ from cfsql.builder.script import Steps
 
 START = "CREATE MACRO "
 _SUFFIXES = ("", "_versus")
-_FLAGS = "f s y in_source chosen_estimator chosen_setting has_mu has_e has_p uses_trial has_treatment uses_cells"
+_FLAGS = "f s y in_source chosen_estimator chosen_setting has_mu has_e has_p uses_trial uses_cells"
 
 
 class Line(NamedTuple):
@@ -157,7 +157,10 @@ def _interval_end(critical_value: float) -> str:
         expression(apply("variance/interval", scale, **values), "duckdb")
         for scale in ("logit", "log", "linear")
     )
-    return f"CASE WHEN scale = 'logit' AND is_binary THEN {logit} WHEN scale = 'log' THEN {log} ELSE {linear} END"
+    return (
+        f"CASE WHEN scale = 'logit' AND is_binary THEN {logit} "
+        f"WHEN scale = 'log' THEN {log} ELSE {linear} END"
+    )
 
 
 def estimates(macro: Macro, lines: Sequence[Line], critical_value: float) -> str:

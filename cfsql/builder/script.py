@@ -88,9 +88,9 @@ class Steps(Layers):
         is_by_key = isinstance(node, Pick) and isinstance(node.code, Key)
         return super().inputs(node.inputs[0] if is_by_key else node)
 
-    def is_named(self, node: Node, reads: int) -> bool:
+    def is_named(self, node: Node, repeated_work: int) -> bool:
         from_file = isinstance(node, Call) and node.formula.file and node not in self._inside
-        is_shared = self._names_shared and reads > 1 and isinstance(node, Call | Sum)
+        is_shared = self._names_shared and repeated_work > 0 and isinstance(node, Call | Sum)
         return bool(from_file) or is_shared or isinstance(node, Named | Total | Running | Joined)
 
     def unique(self, name: str) -> str:

@@ -8,10 +8,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
-from statistics import mode
+from statistics import StatisticsError, mode
 from typing import TextIO
 
 from sqlglot import exp
@@ -22,7 +23,7 @@ from cfsql.data.tables import Table, file_argument
 from cfsql.engines.base import Engine
 from cfsql.errors import DataError, EngineError, SpecificationError
 
-# Commas come last: a file with semicolons has commas on every line too, in its decimals.
+# The one that gives the most regular rows wins. Commas lose a tie, as they may be decimals.
 _DELIMITERS = "\t;|,"
 _LINES_SAMPLED = 100
 _MISSING = "'', '.', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null'"
@@ -69,21 +70,20 @@ class Delimited(Table):
         """The delimiter, the number of lines up to the first row of data, and the header."""
         if any("\0" in line for line in lines):
             raise self._not_text()
+        layouts = []
         for delimiter in _DELIMITERS:
             reader = csv.reader(lines, delimiter=delimiter)
-            try:
+            with suppress(csv.Error, StatisticsError):
                 rows = [(row, reader.line_num) for row in reader if "".join(row).strip()]
-            except csv.Error:
-                continue
-            if not rows:
-                break
-            width = mode(len(row) for row, _ in reversed(rows))
-            if width > 1 or delimiter == _DELIMITERS[-1]:
+                width = mode(len(row) for row, _ in reversed(rows))
+                regular = sum(len(row) == width for row, _ in rows) if width > 1 else 0
                 # A title above the header fills few cells.
                 full = (r for r in rows if sum(bool(cell.strip()) for cell in r[0]) > width / 2)
                 header, line = next(full, rows[0])
-                return delimiter, line, header
-        raise DataError(f"{self.path.name} holds no table.")
+                layouts.append((regular, (delimiter, line, header)))
+        if not layouts:
+            raise DataError(f"{self.path.name} holds no table.")
+        return max(layouts, key=itemgetter(0))[1]
 
     def _cleaned(self, path: Path, encoding: str | None) -> exp.Select:
         """The opened columns, trimmed, with NULL for the usual marks of a missing value."""
@@ -160,7 +160,7 @@ class Delimited(Table):
         columns = [
             exp.alias_(t, self.physical[name], quoted=True) for name, t in self.typed.items()
         ]
-        return exp.select(*columns or ["*"]).from_(source).subquery("typed")
+        return exp.select(*columns or [exp.Star()]).from_(source).subquery("typed")
 
     def relation(self) -> Tree:
         return self._as_typed(self.as_text())

@@ -183,8 +183,8 @@ def portable(tree: Tree, lookup: Callable[[exp.Column], tuple[Tree, Kind | None]
             node.set(side, fill(f"CASE WHEN :x {rule} 0 THEN :x END", x=node.args[side]))
     # 0.3 as a single is not 0.3 as a double, so what a single is compared with is rounded alike.
     for comparison in [node for node in copy.find_all(exp.Predicate) if id(node) in singles]:
-        for side in list(comparison.iter_expressions()):
-            if not side.find(exp.Column, exp.Null):
-                side.replace(exp.Cast(this=side.copy(), to=exp.DataType(this=exp.DType.FLOAT)))
+        for other in list(comparison.iter_expressions()):
+            if not other.find(exp.Column, exp.Null):
+                other.replace(exp.Cast(this=other.copy(), to=exp.DataType(this=exp.DType.FLOAT)))
     result: Tree = copy.this.pop()
     return result

@@ -64,7 +64,7 @@ class Table(ABC):
         """What to select from."""
 
     def script_relation(self, dialect: str) -> Tree | None:
-        """What a user's script in this dialect selects from, or None if it cannot reach the data."""
+        """What a user's script in this dialect selects from, if it can reach the data."""
         return self.relation()
 
 

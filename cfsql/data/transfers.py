@@ -37,7 +37,7 @@ class Transferred(Frame):
             kind = _TYPES.get(origin.kinds[name])
             columns.append(exp.alias_(exp.cast(own, kind) if kind else own, f"c{at}"))
         query = exp.select(*columns).from_(origin.relation())
-        return origin.engine.arrow(query.sql(origin.engine.dialect))
+        return origin.engine.arrow(query.sql(origin.engine.dialect)).rename_columns(names)
 
     def receive(self, names: Collection[str]) -> None:
         self.open(names or list(self._origin.kinds)[:1])

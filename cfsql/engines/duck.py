@@ -15,7 +15,7 @@ import duckdb
 from sqlglot import exp
 
 from cfsql.builder import text
-from cfsql.engines.base import Engine, Kind, Row, Undo
+from cfsql.engines.base import Engine, Kind, Row
 from cfsql.errors import EngineError, SpecificationError
 
 if TYPE_CHECKING:
@@ -72,6 +72,15 @@ def _open(resources: ExitStack) -> duckdb.DuckDBPyConnection:
     return connection
 
 
+def _open_file(path: str) -> duckdb.DuckDBPyConnection:
+    """For writing, as `publish` needs, unless the file or its other readers do not allow that."""
+    with _translated():
+        try:
+            return duckdb.connect(path)
+        except duckdb.Error:
+            return duckdb.connect(path, read_only=True)
+
+
 @cache
 def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
     """One empty database for each process, as opening one costs more than a small analysis."""
@@ -88,36 +97,35 @@ class DuckDB(Engine):
         con: duckdb.DuckDBPyConnection | str | None = None,
         memory_limit: str | None = None,
     ) -> None:
-        """Borrow a connection, open a file read-only, or else work in memory."""
+        """Borrow a connection, open a file, or else work in memory."""
         super().__init__()
         self._resources = ExitStack()
         self._frames: set[str] = set()
         self.held: dict[str, pa.Table] = {}
         self.spare_bytes = 0.0
         self.keeps_order = False
-        self._file = con if isinstance(con, str) else None
+        self._lasts = con is not None
         self.borrowed = isinstance(con, duckdb.DuckDBPyConnection)
         if isinstance(con, duckdb.DuckDBPyConnection):
             self.connection = con
             return
-        if con is None and memory_limit is None:
-            self.connection = _shared_database(os.getpid()).cursor()
-            self._resources.callback(self.connection.close)
-        else:
+        if con is not None:
+            self.connection = _open_file(con)
+        elif memory_limit is not None:
             self.connection = _open(self._resources)
-            if memory_limit is not None:
-                self.query(f"SET memory_limit = {_quoted(memory_limit)}")
-            if con is not None:
-                self._attach(con, "READ_ONLY")
+        else:
+            self.connection = _shared_database(os.getpid()).cursor()
+        self._resources.callback(self.connection.close)
         self.query("SET enable_progress_bar = false")
-
-    def _attach(self, file: str, access: str) -> None:
-        self.query("USE memory; DETACH DATABASE IF EXISTS cfsql_file")
-        self.query(f"ATTACH {_quoted(file)} AS cfsql_file ({access}); USE cfsql_file")
+        if memory_limit is not None:
+            # Other connections of this process to the same file share the limit.
+            ((before,),) = self.query("SELECT current_setting('memory_limit')")
+            self.query(f"SET memory_limit = {_quoted(str(memory_limit))}")
+            self._resources.callback(self.query, f"SET memory_limit = {_quoted(before)}")
 
     def schema_names(self, schema: str) -> tuple[str, str]:
         """Views name no catalog, as a file may be attached under any name."""
-        if not self.borrowed and self._file is None:
+        if not self._lasts:
             raise SpecificationError(
                 "`publish` needs a database that outlives the study. Give the study a `con`, "
                 "without `stream`."
@@ -126,18 +134,6 @@ class DuckDB(Engine):
         return ".".join(
             exp.to_identifier(n, quoted=True).sql("duckdb") for n in (catalog, schema)
         ), ""
-
-    @contextmanager
-    def transaction(self) -> Iterator[Undo]:
-        """A file is open for writing only meanwhile."""
-        try:
-            if self._file:
-                self._attach(self._file, "READ_WRITE")
-            with super().transaction() as undo:
-                yield undo
-        finally:
-            if self._file:
-                self._attach(self._file, "READ_ONLY")
 
     def query(self, sql: str) -> list[Row]:
         with _translated():

@@ -59,11 +59,9 @@ class Postgres(Engine):
         except psycopg.Error as error:
             raise self._error(f"Cannot connect to PostgreSQL: {error}") from None
         self.query("; ".join(f"SET {name} = {value}" for name, value in _SETTINGS.items()))
-        self._categories = dict(
-            self.query(
-                "SELECT oid, typcategory::text FROM pg_type WHERE typtype <> 'c' AND typcategory <> 'A'"
-            )
-        )
+        self.query("SELECT setseed(0)")  # so that a fit takes the same steps each time
+        types = "SELECT oid, typcategory::text FROM pg_type WHERE typcategory NOT IN ('A', 'C')"
+        self._categories: dict[int, str] = dict(self.query(types))
 
     def _error(self, message: str) -> EngineError:
         for password in self._passwords:

@@ -34,7 +34,8 @@ class Shelf:
     def _previous_edition(self) -> str | None:
         try:
             found = self.engine.query(
-                f"SELECT format_version, edition FROM {self._schema}.manifest WHERE producer = 'cfsql'"
+                f"SELECT format_version, edition FROM {self._schema}.manifest "
+                "WHERE producer = 'cfsql'"
             )
         except EngineError:
             return None

@@ -105,7 +105,7 @@ class Spark(Engine):
         self.query(f"CREATE OR REPLACE VIEW {name} AS {sql}")
 
     def running_sums(self, masses: str, repeat: Mapping[str, int]) -> str:
-        """Within buckets of about equal size, as one window would send every row to one executor."""
+        """In buckets of about equal size, as one window would send all rows to one executor."""
         with _translated():
             partitions = self._session.conf.get("spark.sql.shuffle.partitions") or ""
         buckets = min(max(int(partitions) if partitions.isdigit() else 200, 8), _MOST_BUCKETS)

@@ -91,8 +91,9 @@ class Fitter:
                     ((values,),) = self.cohort.rows.aggregate([("COUNT(DISTINCT {})", score.node)])
                     if values > _MOST_SCORE_LEVELS:
                         raise SpecificationError(
-                            f"`{score.term}` takes {values:,} values and varies within cells, which is "
-                            f"too fine for `Cells` in `{model.option}`. Round it, or use a regression."
+                            f"`{score.term}` takes {values:,} values and varies within cells, "
+                            f"which is too fine for `Cells` in `{model.option}`. Round it, or use "
+                            "a regression."
                         )
                     factors.append(stack.catalog.factor(score.term))
                 stack.snapshot()

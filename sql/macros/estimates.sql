@@ -1,7 +1,7 @@
 -- Each estimate with the design variance of its influence values, for each subgroup.
 cf_values AS (
   SELECT grp, f, s, y, in_source, chosen_estimator, chosen_setting, has_mu, has_e, has_p, uses_trial,
-         has_treatment, uses_cells, $values
+         uses_cells, $values
   FROM $last
 ), cf_variances AS (
   SELECT s.grp AS grp, $summed FROM ($variance) GROUP BY ALL
