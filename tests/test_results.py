@@ -91,8 +91,8 @@ def test_the_script_reproduces_the_estimates(database, binary, arguments, option
     options = {"predictions": ["g", "h"], "estimator": ESTIMATORS} | options
     result = opened.evaluate(under=0, metrics=metrics, **options)
     opened.close()
-    found = sorted(row[-1] for row in database.rows(result.sql))
-    np.testing.assert_allclose(found, result.to_polars()["estimate"].sort(), rtol=1e-8, atol=1e-12)
+    found = [row[-1] for row in database.rows(result.sql)]
+    np.testing.assert_allclose(found, result.to_polars()["estimate"], rtol=1e-8, atol=1e-12)
 
 
 def test_the_script_of_a_frame_reads_it_by_its_role():

@@ -59,7 +59,13 @@ def answer(question: Question, lines: Sequence[Line]) -> Result:
         records.append(own | levels[group] | numbers | {"n": _people(line, group), "ess": ess})
     nodes = [line.estimand.node for line in lines]
     script = Script(
-        question.stack.recipe(), cohort.rows.where, labels, nodes, cohort.groups, levels
+        question.stack.recipe(),
+        cohort.rows.where,
+        labels,
+        nodes,
+        cohort.groups,
+        levels,
+        cohort.rows.totals,
     )
     return Result(
         records,

@@ -17,8 +17,9 @@ from cfsql.analyses.question import Arm, Question
 from cfsql.analyses.specification import Asked, Specification
 from cfsql.builder import published
 from cfsql.builder.algebra import Tree
+from cfsql.builder.literals import decoded, literal
 from cfsql.builder.nodes import Node
-from cfsql.data.expressions import as_text, literal
+from cfsql.data.expressions import as_text
 from cfsql.data.variables import Factor
 from cfsql.engines.shelf import FORMAT_VERSION, Shelf
 from cfsql.results import COLUMNS, Result
@@ -47,14 +48,7 @@ class _Columns:
 
     def _store(self, node: Node, levels: Mapping[int, Any] | None = None) -> str:
         inner = self._inner.setdefault(node, f"c{len(self._inner)}")
-        tree: Tree = exp.column(inner)
-        if levels:
-            ifs = [
-                exp.If(this=exp.convert(code), true=literal(level))
-                for code, level in levels.items()
-            ]
-            tree = exp.Case(this=tree, ifs=ifs)
-        self._outer[inner] = tree
+        self._outer[inner] = decoded(exp.column(inner), levels) if levels else exp.column(inner)
         return inner
 
     def add(self, view: str, labels: Mapping[str, str | None], nodes: Mapping[str, Node]) -> None:

@@ -11,8 +11,10 @@ from sqlglot import exp
 from cfsql.builder.algebra import Tree
 from cfsql.builder.formulas import file_summary
 from cfsql.builder.layers import Layer, Layers, expression
+from cfsql.builder.literals import decoded, literal
 from cfsql.builder.nodes import (
     TRUE,
+    Array,
     Call,
     Column,
     Fit,
@@ -27,12 +29,15 @@ from cfsql.builder.nodes import (
     Total,
     either,
     is_in,
+    per_part,
     walk,
 )
 from cfsql.builder.relations import relation
 from cfsql.builder.text import double
 
 _STAGES = {"models": "scored", "weights": "weights", "masses": "masses", "losses": "masses"}
+_LABELS = ("metric", "estimator", "setting", "population", "under", "model", "versus", "threshold")
+_REUSES_STEPS = ("duckdb", "postgres", "snowflake")
 _PURPOSES = {
     "scored": "What the nuisance models predict.",
     "weights": "Who is averaged over, and who stands in for them.",
@@ -55,12 +60,17 @@ class Steps(Layers):
     """Layers as a chain of named steps. Totals are summed in SQL, and fits stand as numbers."""
 
     def __init__(
-        self, dialect: str, outputs: Sequence[Node], first: str, names_shared: bool = False
+        self,
+        dialect: str,
+        outputs: Sequence[Node],
+        first: str,
+        known: Mapping[Node, Node] | None = None,
+        names_shared: bool = False,
     ) -> None:
         self._names_shared = names_shared
         self._uses: Counter[str] = Counter()
         self._inside = {n.node for n in walk(outputs, lambda n: n.inputs) if isinstance(n, Named)}
-        super().__init__(dialect, outputs, {})
+        super().__init__(dialect, outputs, known or {})
         self.steps: list[tuple[str, str, str]] = []
         self.last = first
         for layer in self.layers:
@@ -148,12 +158,12 @@ class Steps(Layers):
             step = self.sums("sums", "Sums over the rows so far.", names, key)
             columns += [f"{step}.{name}" for name in names.values()]
             joins.append(self.join(step, step, _group_names(key), key.codes))
-        for node in layer.added:
-            if isinstance(node, Running):
-                step = self._running(node)
-                columns.append(f"{step}.{node.column} AS {self.names[node]}")
-                on = [*_group_names(node.key), "g"]
-                joins.append(self.join(step, step, on, [*node.key.codes, node.score]))
+        running = [node for node in layer.added if isinstance(node, Running)]
+        for score, key in dict.fromkeys((node.score, node.key) for node in running):
+            batch = [node for node in running if (node.score, node.key) == (score, key)]
+            step = self._ranks(score, key, [node.mass for node in batch])
+            columns += [f"{step}.{n.column}_{at} AS {self.names[n]}" for at, n in enumerate(batch)]
+            joins.append(self.join(step, step, [*_group_names(key), "g"], [*key.codes, score]))
         carried = [", ".join(layer.carried)] if layer.carried else []
         stage = _ORDER[max(map(self.stage, own))] if comments else "joined"
         what = comments[0] if len(comments) == 1 else _PURPOSES[stage]
@@ -161,16 +171,13 @@ class Steps(Layers):
             stage, what, _select(carried + columns, "\n".join([self.last, *joins]))
         )
 
-    def _running(self, node: Running) -> str:
-        names = [*_group_names(node.key), "g", "m"]
-        values = [*node.key.codes, node.score, node.mass]
-        columns = ", ".join(
-            f"{self.sql(v)} AS {name}" for name, v in zip(names, values, strict=True)
-        )
+    def _ranks(self, score: Node, key: Key, masses: Sequence[Node]) -> str:
+        values = dict(zip(_group_names(key), key.codes, strict=True)) | {"g": score}
+        values |= {f"m_{at}": mass for at, mass in enumerate(masses)}
+        columns = ", ".join(f"{self.sql(node)} AS {name}" for name, node in values.items())
         tables = {"masses": f"SELECT {columns} FROM {self.last}"}
-        query = relation(
-            "order/running_sums", self.dialect, tables, {"grp": len(node.key.codes)}, pretty=True
-        )
+        repeat = {"grp": len(key.codes), "m": len(masses)}
+        query = relation("order/running_sums", self.dialect, tables, repeat, pretty=True)
         return self.add("ranks", file_summary("order/running_sums"), query)
 
     def text(self, final: str) -> str:
@@ -197,12 +204,28 @@ class Script:
     key: Key
     # For each part of the key that is reported, its levels by column.
     levels: Mapping[int, Mapping[str, Any]]
+    # The values of the totals.
+    sums: Mapping[Node, Array]
+
+    def _known(self, dialect: str) -> dict[Node, Node]:
+        """Where each use of a step runs it again, the sums between steps must stand as numbers."""
+        if dialect in _REUSES_STEPS:
+            return {}
+        below = walk(self.estimates, lambda node: node.inputs)
+        return {
+            node: per_part(node.key, self.sums[node]) for node in below if isinstance(node, Total)
+        }
 
     def write(self, dialect: str) -> str:
         below = walk(self.estimates, lambda n: () if isinstance(n, Total) else n.inputs)
         totals = [node for node in below if isinstance(node, Total)]
         first = "stack" if self.where is TRUE else "analysed"
-        steps = Steps(dialect, [*self.key.codes, *(total.summand for total in totals)], first)
+        steps = Steps(
+            dialect,
+            [*self.key.codes, *(total.summand for total in totals)],
+            first,
+            self._known(dialect),
+        )
         names = {total: f"total_{at + 1}" for at, total in enumerate(totals)}
         summed = steps.sums("totals", "The sums that the metrics are made of.", names, self.key)
         head = _comment("The columns that the analysis reads. Factors are coded from 0.")
@@ -212,46 +235,45 @@ class Script:
             condition = expression(self.where, dialect)
             head += f"analysed AS (\n  SELECT * FROM stack WHERE {condition}\n),\n"
         columns = {total: Column(name) for total, name in names.items()}
-        selects = [
-            self._estimate(labels, node, summed, dialect, columns)
-            for labels, node in zip(self.labels, self.estimates, strict=True)
-        ]
-        final = _comment("The estimates.") + "\nUNION ALL\n".join(selects)
-        return "WITH\n" + head + steps.text(final)
+        asked = steps.add("asked", "What is estimated.", self._asked(dialect))
+        final = self._estimates(f"{summed} CROSS JOIN {asked}", dialect, columns)
+        return "WITH\n" + head + steps.text(_comment("The estimates.") + final)
 
-    def _estimate(
-        self,
-        labels: Mapping[str, Any],
-        node: Node,
-        source: str,
-        dialect: str,
-        columns: Mapping[Any, Node],
-    ) -> str:
-        names = [n for n in _LABELS if any(own.get(n) is not None for own in self.labels)]
-        shown = {
-            name: _constant(labels.get(name), "DOUBLE" if name == "threshold" else "TEXT")
-            for name in names
-        }
+    def _label_names(self) -> list[str]:
+        shown = [name for name in _LABELS if any(own.get(name) is not None for own in self.labels)]
+        return [name for name in _LABELS if name in shown or name == "under"]
+
+    def _asked(self, dialect: str) -> str:
+        selects = []
+        for place, labels in enumerate(self.labels, start=1):
+            trees = [exp.alias_(exp.convert(place), "place")]
+            trees += [
+                exp.alias_(_label(n, labels.get(n)), n, quoted=True) for n in self._label_names()
+            ]
+            selects.append(exp.select(*trees).sql(dialect))
+        return "\nUNION ALL ".join(selects)
+
+    def _estimates(self, source: str, dialect: str, totals: Mapping[Any, Node]) -> str:
         parts = {group: self.key.parts[group] for group in self.levels}
-        codes = [exp.column(name) for name in _group_names(self.key)]
+        codes = _group_names(self.key)
+        shown: list[Tree] = [exp.column(name, quoted=True) for name in self._label_names()]
         for at, name in enumerate(next(iter(self.levels.values()))):
             values = {parts[group][at]: levels[name] for group, levels in self.levels.items()}
-            ifs = [exp.If(this=exp.convert(c), true=exp.convert(v)) for c, v in values.items()]
-            shown[name] = exp.Case(this=codes[at], ifs=ifs)
-        listed = [exp.alias_(tree, name, quoted=True).sql(dialect) for name, tree in shown.items()]
-        estimate = f"{expression(node, dialect, columns)} AS estimate"
-        query = _select([", ".join(listed), estimate], source)
-        if not codes:
-            return query
-        reported = Key(tuple(Column(code.name) for code in codes), tuple(parts.values()))
-        return (
-            f"{query}\nWHERE {expression(either(*map(reported.holds, range(len(parts)))), dialect)}"
-        )
+            shown.append(exp.alias_(decoded(exp.column(codes[at]), values), name, quoted=True))
+        formulas = [
+            f"  WHEN {place} THEN {expression(node, dialect, totals)}"
+            for place, node in enumerate(self.estimates, start=1)
+        ]
+        estimate = "\n".join(["CASE place", *formulas, "END AS estimate"])
+        query = _select([", ".join(tree.sql(dialect) for tree in shown), estimate], source)
+        if codes:
+            reported = Key(tuple(map(Column, codes)), tuple(parts.values()))
+            query += (
+                f"\nWHERE {expression(either(*map(reported.holds, range(len(parts)))), dialect)}"
+            )
+        return f"{query}\nORDER BY {', '.join([*codes, 'place'])}"
 
 
-_LABELS = ("metric", "estimator", "setting", "population", "under", "model", "versus", "threshold")
-
-
-def _constant(value: object, kind: str) -> Tree:
-    tree = exp.convert(value)
-    return tree if isinstance(value, str) else exp.cast(tree, kind)
+def _label(name: str, value: object) -> Tree:
+    tree = literal(value)
+    return exp.cast(tree, "DOUBLE" if name == "threshold" else "TEXT") if value is None else tree

@@ -7,6 +7,7 @@ import sqlglot
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.builder.literals import literal
 from cfsql.engines.base import NUMBERS, Kind
 from cfsql.errors import SpecificationError, suggestion
 
@@ -109,17 +110,6 @@ def as_double(tree: Tree, kind: Kind) -> Tree:
 
 def as_text(tree: Tree) -> Tree:
     return exp.Cast(this=tree, to=exp.DataType(this=exp.DType.TEXT))
-
-
-def literal(value: object) -> Tree:
-    """A level, as SQL."""
-    if isinstance(value, float):
-        text = repr(value)
-        return as_double(exp.Literal.number(text if "e" in text else f"{text}e0"), "number")
-    if isinstance(value, str) and "${" in value:  # Spark would read a variable there
-        before, _, after = value.partition("${")
-        return exp.DPipe(this=literal(f"{before}$"), expression=literal(f"{{{after}"))
-    return exp.convert(value)
 
 
 def fill(template: str, **trees: Tree) -> Tree:

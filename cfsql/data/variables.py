@@ -9,8 +9,8 @@ from typing import Any
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.builder.literals import literal
 from cfsql.builder.nodes import Column, Node
-from cfsql.data import expressions
 from cfsql.data.expressions import as_double, as_text, fill, finite
 from cfsql.data.samples import Input
 from cfsql.engines.base import NUMBERS, Kind
@@ -71,7 +71,7 @@ class Factor(Variable):
 
     def stored(self) -> Tree:
         value = exp.column(self.name)
-        tests: list[Tree] = [value.eq(expressions.literal(level)) for level in self.known_levels]
+        tests: list[Tree] = [value.eq(literal(level)) for level in self.known_levels]
         tests.append(value.is_(exp.null()))
         ifs = [exp.If(this=test, true=exp.convert(code)) for code, test in enumerate(tests)]
         return exp.Case(ifs=ifs, default=exp.convert(UNKNOWN))
