@@ -52,7 +52,11 @@ def test_agreement_on_the_stroke_trial(request, public, engine):
 def on_a_cluster(folder):
     with servers.spark("local-cluster[2,1,1024]", {"spark.sql.shuffle.partitions": "4"}) as session:
         found = stroke_trial(folder, session, ["joint"])
+        late = cfsql.Study(DATA, con=session, **ROLES)
         assert session._jsc.sc().getExecutorMemoryStatus().size() == 3  # and the driver
+    with pytest.raises(cfsql.EngineError, match="session has ended"):
+        late.mean(0)
+    late.close()
     assert_same(*found, *stroke_trial(folder, None, ["joint"]), tolerance=1e-8)
 
 

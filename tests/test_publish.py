@@ -2,6 +2,7 @@
 
 import json
 
+import duckdb
 import polars as pl
 import pytest
 
@@ -94,3 +95,11 @@ def test_a_schema_that_is_not_ours_is_refused(database):
 def test_publishing_needs_a_lasting_database():
     with pytest.raises(cfsql.Error, match="outlives the study"):
         cfsql.Study(DATA, **STACKED).publish("pac")
+
+
+def test_a_users_open_transaction_is_not_spoiled():
+    con = duckdb.connect()
+    con.execute("BEGIN; CREATE TABLE mine AS SELECT 1")
+    with pytest.raises(cfsql.Error, match="Commit yours first"):
+        cfsql.Study(DATA, con=con, **STACKED).publish("pac")
+    assert con.execute("COMMIT; FROM mine").fetchall() == [(1,)]

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -132,7 +133,10 @@ def _estimates(results: Sequence[Result]) -> pl.DataFrame:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, default=repr, ensure_ascii=False, skipkeys=True)
+    def plain(other: Any) -> object:
+        return {"type": type(other).__name__, **vars(other)} if is_dataclass(other) else str(other)
+
+    return json.dumps(value, default=plain, ensure_ascii=False, skipkeys=True)
 
 
 def publish(specification: Specification, schema: object, choices: Choices) -> Result:

@@ -130,7 +130,10 @@ class DuckDB(Engine):
                 "`publish` needs a database that outlives the study. Give the study a `con`, "
                 "without `stream`."
             )
-        ((catalog,),) = self.query("SELECT current_database()")
+        where = "SELECT current_database(), txid_current()"
+        ((catalog, _),) = first = self.query(where)
+        if first == self.query(where):  # a second BEGIN would abort the user's own work
+            raise SpecificationError("`publish` needs its own transaction. Commit yours first.")
         return ".".join(
             exp.to_identifier(n, quoted=True).sql("duckdb") for n in (catalog, schema)
         ), ""

@@ -4,9 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from threading import Lock
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -15,16 +16,28 @@ Value = TypeVar("Value")
 
 _WORKERS = min(os.cpu_count() or 1, 8)
 
+_lock = Lock()
+_limits: list[Any] = []
+
 
 @cache
 def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def one_blas_thread() -> AbstractContextManager[object]:
-    """Whole batches in parallel beat BLAS's own threads, which also spin while DuckDB works."""
-    limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
-    return limit
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Whole batches in parallel beat BLAS's own threads, which also spin while DuckDB works.
+
+    The limit is the process's, so the last study to finish puts back what the first one found.
+    """
+    with _lock:
+        _limits.append(_libraries().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _lock:
+            _limits.pop().restore_original_limits()
 
 
 def in_parallel(function: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:

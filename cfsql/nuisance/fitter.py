@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from cfsql import progress
@@ -225,6 +227,11 @@ class Fitter:
                 t for t in model.terms if not any(stack.reads_treatment(p.text) for p in t.parts)
             ]
             own = [INTERCEPT, *self._basis.regressors(terms)]
+            # Columns span no more than their number, which spares a wide pass for a fine `by`.
+            terms_wanted = groupby(wanted, attrgetter("term"))
+            wanted = [
+                added for _, columns in terms_wanted for added in islice(columns, 2 * len(own))
+            ]
             aliases, _ = self._aliases(own + wanted, TRUE, self._everyone)
             lacking = [added for at, added in enumerate(wanted, len(own)) if at not in aliases]
         if lacking:

@@ -28,7 +28,8 @@ cf_values AS (
   SELECT grp, own_estimator, own_setting, people, method, is_binary, unnest([$lines], recursive := TRUE)
   FROM cf_wide JOIN cf_variances USING (grp)
 ), cf_errors AS (
-  SELECT *, CASE WHEN method IS NOT NULL THEN sqrt(greatest(variance, 0)) + 0 * variance END AS own_error
+  SELECT *, CASE WHEN method IS NOT NULL AND estimate IS NOT NULL AND isfinite(variance)
+                 THEN sqrt(greatest(variance, 0)) END AS own_error
   FROM cf_long
   WHERE is_binary OR own_metric IN ('mean', 'difference')
 )
