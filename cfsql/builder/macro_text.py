@@ -10,7 +10,7 @@ from cfsql.builder.formulas import file_text
 from cfsql.builder.layers import expression
 from cfsql.builder.nodes import Column, Node, apply, number, times
 from cfsql.builder.relations import relation
-from cfsql.builder.script import Steps
+from cfsql.builder.steps import Steps
 
 START = "CREATE MACRO "
 _SUFFIXES = ("", "_versus")

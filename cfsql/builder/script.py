@@ -1,198 +1,29 @@
 """Writes an analysis as one readable statement, which computes its estimates from the data."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from textwrap import indent
 from typing import Any
 
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
-from cfsql.builder.formulas import file_summary
-from cfsql.builder.layers import Layer, Layers, expression
+from cfsql.builder.layers import expression
 from cfsql.builder.literals import decoded, literal
 from cfsql.builder.nodes import (
     TRUE,
     Array,
-    Call,
     Column,
-    Fit,
-    Held,
-    Joined,
     Key,
-    Named,
     Node,
-    Pick,
-    Running,
-    Sum,
     Total,
     either,
-    is_in,
     per_part,
     walk,
 )
-from cfsql.builder.relations import relation
-from cfsql.builder.text import double
+from cfsql.builder.steps import Steps, comment, group_names, listing
 
-_STAGES = {"models": "scored", "weights": "weights", "masses": "masses", "losses": "masses"}
 _LABELS = ("metric", "estimator", "setting", "population", "under", "model", "versus", "threshold")
 _REUSES_STEPS = ("duckdb", "postgres", "snowflake")
-_PURPOSES = {
-    "scored": "What the nuisance models predict.",
-    "weights": "Who is averaged over, and who stands in for them.",
-    "masses": "The pseudo-population of each estimator.",
-    "pairs": "What each row is paired with.",
-    "joined": "Each row, beside the sums that the next step reads.",
-}
-_ORDER = list(_PURPOSES)
-
-
-def _comment(text: str) -> str:
-    return f"-- {' '.join(text.split())}\n" if text else ""
-
-
-def _select(columns: Sequence[str], source: str) -> str:
-    return "SELECT\n" + indent(",\n".join(columns), "  ") + f"\nFROM {source}"
-
-
-class Steps(Layers):
-    """Layers as a chain of named steps. Totals are summed in SQL, and fits stand as numbers."""
-
-    def __init__(
-        self,
-        dialect: str,
-        outputs: Sequence[Node],
-        first: str,
-        known: Mapping[Node, Node] | None = None,
-        names_shared: bool = False,
-    ) -> None:
-        self._names_shared = names_shared
-        self._uses: Counter[str] = Counter()
-        self._inside = {n.node for n in walk(outputs, lambda n: n.inputs) if isinstance(n, Named)}
-        super().__init__(dialect, outputs, known or {})
-        self.steps: list[tuple[str, str, str]] = []
-        self.last = first
-        for layer in self.layers:
-            self._add_layer(layer)
-
-    def unwraps(self, node: Node) -> bool:
-        return isinstance(node, Fit | Held)
-
-    def definition(self, node: Node) -> str:
-        """A look-up is a CASE, which every dialect has."""
-        if not isinstance(node, Pick):
-            return super().definition(node)
-        code = node.code
-        tests = [
-            code.holds(at) if isinstance(code, Key) else is_in(code, [at])
-            for at in range(len(node.values))
-        ]
-        branches = [
-            f"WHEN {expression(test, self.dialect)} THEN {double(value, self.dialect)}"
-            for test, value in zip(tests, node.values, strict=True)
-        ]
-        return f"CASE {' '.join(branches)} END"
-
-    def inputs(self, node: Node) -> list[Node]:
-        is_by_key = isinstance(node, Pick) and isinstance(node.code, Key)
-        return super().inputs(node.inputs[0] if is_by_key else node)
-
-    def is_named(self, node: Node, repeated_work: int) -> bool:
-        from_file = isinstance(node, Call) and node.formula.file and node not in self._inside
-        is_shared = self._names_shared and repeated_work > 0 and isinstance(node, Call | Sum)
-        return bool(from_file) or is_shared or isinstance(node, Named | Total | Running | Joined)
-
-    def unique(self, name: str) -> str:
-        self._uses[name] += 1
-        return (
-            name
-            if self._uses[name] == 1 and not self._names_shared
-            else f"{name}_{self._uses[name]}"
-        )
-
-    def name_for(self, node: Node) -> str:
-        if isinstance(node, Call | Named):
-            return self.unique(
-                (node.name if isinstance(node, Named) else node.formula.name) or "part_of"
-            )
-        if isinstance(node, Total):
-            return self.unique(f"sum_{self.names.get(self.resolve(node.summand), 'of')}")
-        return self.unique("ranked" if isinstance(node, Running) else "part_of")
-
-    def stage(self, node: Node) -> int:
-        if (
-            not isinstance(node, Call)
-            or node.formula.file == "weights/case_weight"
-            or self._names_shared
-        ):
-            return 0
-        return _ORDER.index(_STAGES.get(node.formula.file.partition("/")[0], "pairs"))
-
-    def add(self, name: str, comment: str, query: str) -> str:
-        name = self.unique(name)
-        self.steps.append((name, comment, query))
-        return name
-
-    def sums(self, name: str, comment: str, totals: Mapping[Total, str], key: Key) -> str:
-        """A step with some totals, for each part of their key."""
-        codes = [self.sql(code) for code in key.codes]
-        columns = [f"{code} AS grp_{at}" for at, code in enumerate(codes)]
-        columns += [f"SUM({self.sql(total.summand)}) AS {own}" for total, own in totals.items()]
-        grouping = f"\nGROUP BY {', '.join(codes)}" if codes else ""
-        return self.add(name, comment, _select(columns, self.last) + grouping)
-
-    def _add_layer(self, layer: Layer) -> None:
-        own = [node for node in layer.added if not isinstance(node, Total | Running)]
-        columns, joins = self.project(Layer([], own))
-        said = [_description(node) for node in own]
-        comments = [text for text in dict.fromkeys(said) if text]
-        if comments[1:]:
-            columns = [
-                _comment(text if text not in said[:at] else "") + column
-                for at, (text, column) in enumerate(zip(said, columns, strict=True))
-            ]
-        totals = [node for node in layer.added if isinstance(node, Total)]
-        for key in dict.fromkeys(total.key for total in totals):
-            names = {total: self.names[total] for total in totals if total.key is key}
-            step = self.sums("sums", "Sums over the rows so far.", names, key)
-            columns += [f"{step}.{name}" for name in names.values()]
-            joins.append(self.join(step, step, _group_names(key), key.codes))
-        running = [node for node in layer.added if isinstance(node, Running)]
-        for score, key in dict.fromkeys((node.score, node.key) for node in running):
-            batch = [node for node in running if (node.score, node.key) == (score, key)]
-            step = self._ranks(score, key, [node.mass for node in batch])
-            columns += [f"{step}.{n.column}_{at} AS {self.names[n]}" for at, n in enumerate(batch)]
-            joins.append(self.join(step, step, [*_group_names(key), "g"], [*key.codes, score]))
-        carried = [", ".join(layer.carried)] if layer.carried else []
-        stage = _ORDER[max(map(self.stage, own))] if comments else "joined"
-        what = comments[0] if len(comments) == 1 else _PURPOSES[stage]
-        self.last = self.add(
-            stage, what, _select(carried + columns, "\n".join([self.last, *joins]))
-        )
-
-    def _ranks(self, score: Node, key: Key, masses: Sequence[Node]) -> str:
-        values = dict(zip(_group_names(key), key.codes, strict=True)) | {"g": score}
-        values |= {f"m_{at}": mass for at, mass in enumerate(masses)}
-        columns = ", ".join(f"{self.sql(node)} AS {name}" for name, node in values.items())
-        tables = {"masses": f"SELECT {columns} FROM {self.last}"}
-        repeat = {"grp": len(key.codes), "m": len(masses)}
-        query = relation("order/running_sums", self.dialect, tables, repeat, pretty=True)
-        return self.add("ranks", file_summary("order/running_sums"), query)
-
-    def text(self, final: str) -> str:
-        steps = [f"{_comment(c)}{name} AS (\n{indent(q, '  ')}\n)" for name, c, q in self.steps]
-        return ",\n".join([*steps]) + "\n" + final
-
-
-def _group_names(key: Key) -> list[str]:
-    return [f"grp_{at}" for at in range(len(key.codes))]
-
-
-def _description(node: Node) -> str:
-    if isinstance(node, Named):
-        return node.comment
-    return file_summary(node.formula.file) if isinstance(node, Call) and node.formula.file else ""
 
 
 @dataclass
@@ -228,16 +59,16 @@ class Script:
         )
         names = {total: f"total_{at + 1}" for at, total in enumerate(totals)}
         summed = steps.sums("totals", "The sums that the metrics are made of.", names, self.key)
-        head = _comment("The columns that the analysis reads. Factors are coded from 0.")
+        head = comment("The columns that the analysis reads. Factors are coded from 0.")
         head += f"stack AS (\n{self.stack(dialect).sql(dialect, pretty=True)}\n),\n"
         if self.where is not TRUE:
-            head += _comment("The rows that it analyses.")
+            head += comment("The rows that it analyses.")
             condition = expression(self.where, dialect)
             head += f"analysed AS (\n  SELECT * FROM stack WHERE {condition}\n),\n"
         columns = {total: Column(name) for total, name in names.items()}
         asked = steps.add("asked", "What is estimated.", self._asked(dialect))
         final = self._estimates(f"{summed} CROSS JOIN {asked}", dialect, columns)
-        return "WITH\n" + head + steps.text(_comment("The estimates.") + final)
+        return "WITH\n" + head + steps.text(comment("The estimates.") + final)
 
     def _label_names(self) -> list[str]:
         shown = [name for name in _LABELS if any(own.get(name) is not None for own in self.labels)]
@@ -255,7 +86,7 @@ class Script:
 
     def _estimates(self, source: str, dialect: str, totals: Mapping[Any, Node]) -> str:
         parts = {group: self.key.parts[group] for group in self.levels}
-        codes = _group_names(self.key)
+        codes = group_names(self.key)
         shown: list[Tree] = [exp.column(name, quoted=True) for name in self._label_names()]
         for at, name in enumerate(next(iter(self.levels.values()))):
             values = {parts[group][at]: levels[name] for group, levels in self.levels.items()}
@@ -265,7 +96,7 @@ class Script:
             for place, node in enumerate(self.estimates, start=1)
         ]
         estimate = "\n".join(["CASE place", *formulas, "END AS estimate"])
-        query = _select([", ".join(tree.sql(dialect) for tree in shown), estimate], source)
+        query = listing([", ".join(tree.sql(dialect) for tree in shown), estimate], source)
         if codes:
             reported = Key(tuple(map(Column, codes)), tuple(parts.values()))
             query += (

@@ -15,7 +15,7 @@ from cfsql.engines.base import Engine
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_TYPES = {"number": "DOUBLE", "text": "TEXT"}
+_TYPES = {"integer": "BIGINT", "number": "DOUBLE", "text": "TEXT"}
 
 
 class Transferred(Frame):
