@@ -35,21 +35,6 @@ _KINDS: list[tuple[Any, Kind]] = [
 cloudpickle.register_pickle_by_value(kernel)  # type: ignore[no-untyped-call]
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except (PySparkException, Py4JError, ConnectionError) as error:
-        # Later lines hold the statement and a Java stack trace.
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        first = lines[1] if len(lines) > 1 and "while calling" in lines[0] else lines[0]
-        if isinstance(error, ConnectionError) or "stopped" in first.lower():
-            raise EngineError(
-                "The Spark session has ended. Start one, and open a new study."
-            ) from None
-        raise EngineError(f"Spark: {first.lstrip(': ')[:400]}") from None
-
-
 class Spark(Engine):
     dialect = "spark"
     borrowed = True
@@ -62,12 +47,31 @@ class Spark(Engine):
         super().__init__()
         self._session = session
 
+    def _has_ended(self) -> bool:
+        if hasattr(self._session, "is_stopped"):  # Spark Connect
+            return bool(self._session.is_stopped)
+        return self._session.sparkContext._jsc is None
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (PySparkException, Py4JError, ConnectionError) as error:
+            if isinstance(error, ConnectionError) or self._has_ended():
+                raise EngineError(
+                    "The Spark session has ended. Start one, and open a new study."
+                ) from None
+            # Later lines hold the statement and a Java stack trace.
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            first = lines[1] if len(lines) > 1 and "while calling" in lines[0] else lines[0]
+            raise EngineError(f"Spark: {first.lstrip(': ')[:400]}") from None
+
     def query(self, sql: str) -> list[Row]:
-        with _translated():
+        with self._translated():
             return [tuple(row) for row in self._session.sql(sql).collect()]
 
     def kinds(self, sql: str) -> list[tuple[str, Kind]]:
-        with _translated():
+        with self._translated():
             fields = self._session.sql(sql).schema.fields
         return [
             (field.name, next((k for t, k in _KINDS if isinstance(field.dataType, t)), "other"))
@@ -78,11 +82,11 @@ class Spark(Engine):
         self.query(f"CACHE TABLE {name} AS {sql}")
 
     def _load(self, name: str, frame: pa.Table) -> None:
-        with _translated():
+        with self._translated():
             self._session.createDataFrame(frame).createTempView(name)
 
     def _drop(self, name: str) -> None:
-        with suppress(EngineError), _translated():  # it goes with its session
+        with suppress(EngineError), self._translated():  # it goes with its session
             self._session.catalog.dropTempView(name)
 
     @contextmanager
@@ -106,7 +110,7 @@ class Spark(Engine):
 
     def running_sums(self, masses: str, repeat: Mapping[str, int]) -> str:
         """In buckets of about equal size, as one window would send all rows to one executor."""
-        with _translated():
+        with self._translated():
             partitions = self._session.conf.get("spark.sql.shuffle.partitions") or ""
         buckets = min(max(int(partitions) if partitions.isdigit() else 200, 8), _MOST_BUCKETS)
         shares = ", ".join(text.double(at / buckets, self.dialect) for at in range(1, buckets))
@@ -120,7 +124,7 @@ class Spark(Engine):
         sizes = [left * right for left, right in shapes]
         if sum(sizes) <= MOST_SQL_SUMS:
             return super().cross(sql, products, by)
-        with _translated():
+        with self._translated():
             rows = _sum_partitions(self._session.sql(sql), products, by, shapes).collect()
         groups = {key: at for at, key in enumerate(dict.fromkeys(tuple(row[0]) for row in rows))}
         sums = np.zeros((len(groups), sum(sizes)))

@@ -21,6 +21,12 @@ _limits: list[Any] = []
 
 
 @cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_WORKERS, "cfsql")
+
+
+@cache
 def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
@@ -45,11 +51,10 @@ def in_parallel(function: Callable[[Item], Value], items: Sequence[Item]) -> Ite
     if len(items) < 2:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(_WORKERS) as pool:
-        pending: deque[Future[Value]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * _WORKERS:
-                yield pending.popleft().result()
-        while pending:
+    pool, pending = _pool(os.getpid()), deque[Future[Value]]()
+    for item in items:
+        pending.append(pool.submit(function, item))
+        if len(pending) > 2 * _WORKERS:
             yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
