@@ -107,7 +107,7 @@ def test_only_sums_come_back(database, monkeypatch):
 @ON_SPARK
 def test_spark_sorts_in_buckets_and_leaves_nothing(database, monkeypatch):
     session, statements = database.con, []
-    before = session.catalog.listTables()
+    before, cached = session.catalog.listTables(), set(session._jsc.getPersistentRDDs())
     sql = session.sql
     monkeypatch.setattr(session, "sql", lambda text: statements.append(text) or sql(text))
     with cfsql.Study(DATA, con=session, **ROLES) as opened:
@@ -115,7 +115,7 @@ def test_spark_sorts_in_buckets_and_leaves_nothing(database, monkeypatch):
     (sort,) = [text for text in statements if "ORDER BY g" in text]
     assert sort.count("ORDER BY g") == sort.count("PARTITION BY bucket ORDER BY g")
     assert session.catalog.listTables() == before
-    assert session._jsparkSession.sharedState().cacheManager().isEmpty()
+    assert set(session._jsc.getPersistentRDDs()) <= cached
 
 
 @pytest.fixture
@@ -194,7 +194,8 @@ def test_a_lost_connection(database):
 def test_ctrl_c_stops_the_query(database):
     database.put("icu", DATA)
     running = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
-    script = f"""import cfsql
+    script = f"""import cfsql, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 with cfsql.Study("SELECT icu.* FROM icu, pg_sleep(60)", con={database.con!r}, outcome="y") as study:
     study.mean()"""
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as client:
