@@ -1,6 +1,7 @@
 """Every form of data gives one answer, and a study leaves what it borrows as it was."""
 
 import gc
+from decimal import Decimal
 
 import duckdb
 import polars as pl
@@ -160,3 +161,16 @@ def test_an_empty_treatment_column_in_the_target(study):
     assert_same(
         *(study(trial=trial, target=t, **ROLES).mean("1") for t in (target, target.drop("a")))
     )
+
+
+def test_rare_types(wanted):
+    frame = DATA.to_pandas().astype({"x1": "Sparse[float]", "site": "uint64"})
+    assert_same(cfsql.Study(frame, **TERMS).effect(1), wanted)
+    hashed = frame.assign(site=frame["site"] + 2**63)
+    assert_same(*(cfsql.Study(d, cluster="site", **TERMS).effect(1) for d in (hashed, DATA)))
+    counts = [DATA, DATA.cast({"f": pl.Int128}), DATA.to_pandas().astype({"f": "float16"})]
+    first, *others = (cfsql.Study(d, **ROLES | {"covariates": ["f"]}).effect(1) for d in counts)
+    for other in others:
+        assert_same(other, first)
+    doses = DATA.with_columns(a=(pl.col("a") / 5).cast(pl.Decimal(4, 2)))
+    assert_same(cfsql.Study(doses, **TERMS).effect(Decimal("0.20")), wanted)
