@@ -15,7 +15,7 @@ from cfsql.engines.base import Engine, Row
 from cfsql.engines.duck import DuckDB
 from cfsql.engines.held import HeldRows, Vector, batch_rows, to_vector
 from cfsql.engines.kernel import Crossed, Factors
-from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows
+from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows, column_names
 from cfsql.engines.threads import in_parallel
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class LocalRows(Rows):
 
     def _stream(self, nodes: Sequence[Node], where: Node) -> Iterator[list[Vector]]:
         flat = [column for n in nodes for column in (n.columns if isinstance(n, Matrix) else [n])]
-        names = {node: f"c{at}" for at, node in enumerate(dict.fromkeys(flat))}
+        names = column_names(flat)
         query = self.select({name: node for node, name in names.items()}, where)
         for batch in self.engine.batches(query, batch_rows(nodes)):
             found = dict(zip(names, map(to_vector, batch.columns), strict=True))

@@ -31,7 +31,7 @@ from cfsql.engines.base import ONES, Engine, Product, Row
 from cfsql.engines.kernel import Crossed
 
 # Keeps a query within PostgreSQL's 1,664 columns, beside the widest design.
-MOST_COLUMNS = 200
+MOST_OUTPUTS = 200
 
 # The measures of `Rows.aggregate`.
 SUM, MIN, MAX = "SUM({})", "MIN({})", "MAX({})"
@@ -82,7 +82,7 @@ class Rows:
         limit: int | None = None,
     ) -> list[Row]:
         """The `by` values, then measures such as `(MIN, node)`, for each group."""
-        names = _named([*by, *(node for _, node in measures)])
+        names = column_names([*by, *(node for _, node in measures)])
         query = self.select({name: node for node, name in names.items()}, where)
         columns = [function.format(names[node]) for function, node in measures]
         return self.engine.query(text.aggregate(query, columns, [names[b] for b in by], limit))
@@ -105,7 +105,7 @@ class Rows:
     ) -> Crossed:
         """The codes take up to `parts` values together."""
         used = [node for left, right, weight in crosses for node in (*left, *right, weight)]
-        names = _named([*codes, *(node for node in used if node is not ONE)])
+        names = column_names([*codes, *(node for node in used if node is not ONE)])
         name = (names | {ONE: ONES}).__getitem__
         factors = {own: node.code for node, own in names.items() if isinstance(node, Dummy)}
         products = [
@@ -139,8 +139,8 @@ class Rows:
         }
         while waiting:
             ready = [b for b, needs in waiting.items() if all(n in self.totals for n in needs)]
-            yield ready[: MOST_COLUMNS // 4]
-            for block in ready[: MOST_COLUMNS // 4]:
+            yield ready[: MOST_OUTPUTS // 4]
+            for block in ready[: MOST_OUTPUTS // 4]:
                 del waiting[block]
 
     def settle(self, nodes: Iterable[Node]) -> None:
@@ -184,5 +184,5 @@ class Rows:
             self.engine.drop(self._sorted.pop())
 
 
-def _named(nodes: Iterable[Node]) -> dict[Node, str]:
+def column_names(nodes: Iterable[Node]) -> dict[Node, str]:
     return {node: f"c{index}" for index, node in enumerate(dict.fromkeys(nodes))}

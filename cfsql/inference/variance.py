@@ -11,7 +11,7 @@ from cfsql.builder.text import values_relation
 from cfsql.data.cohort import Cohort
 from cfsql.data.source import DESIGN_OPTIONS
 from cfsql.engines.base import Row
-from cfsql.engines.rows import MOST_COLUMNS
+from cfsql.engines.rows import MOST_OUTPUTS
 
 
 class Spread(NamedTuple):
@@ -31,8 +31,8 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
     # For each sample, the variances and the sums of fourth powers.
     sums = {sample: np.zeros((2, len(values))) for sample in design.samples}
     for samples in alike.values():
-        for start in range(0, len(values), MOST_COLUMNS):
-            some = values[start : start + MOST_COLUMNS]
+        for start in range(0, len(values), MOST_OUTPUTS):
+            some = values[start : start + MOST_OUTPUTS]
             for sample, *found in _variances(cohort, samples, some):
                 sums[sample][:, start : start + len(some)] = np.array(found, float).reshape(2, -1)
     variance, fourth_powers = np.maximum(np.sum(list(sums.values()), axis=0), 0)
