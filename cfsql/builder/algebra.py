@@ -138,6 +138,14 @@ def differentiate(tree: Tree, column: str) -> Tree:
             case exp.Div():
                 top = _arithmetic(exp.Sub, slope(node.left), times(node, slope(node.right)))
                 return _arithmetic(exp.Div, top, node.right)
+            case exp.Exp():
+                return times(node, slope(node.this))
+            case exp.Ln():
+                return _arithmetic(exp.Div, slope(node.this), node.this)
+            case exp.Abs():
+                inner = slope(node.this)
+                negative = exp.LT(this=_operand(node.this, 1), expression=literal(0))
+                return _case([(negative, _negate(inner))], inner)
             case exp.Case():
                 branches = [(b.this, slope(b.args["true"])) for b in node.args["ifs"]]
                 return _case(branches, slope(node.args["default"]))

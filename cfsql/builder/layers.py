@@ -20,6 +20,7 @@ from cfsql.builder.nodes import (
     Node,
     Number,
     Pick,
+    Refitted,
     Sum,
     walk,
 )
@@ -77,7 +78,7 @@ class Layers:
         return 0
 
     def unwraps(self, node: Node) -> bool:
-        return isinstance(node, Fit | Held | Named)
+        return isinstance(node, Fit | Held | Named | Refitted)
 
     def resolve(self, node: Node) -> Node:
         """The node that stands for this one in SQL."""

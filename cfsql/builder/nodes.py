@@ -194,6 +194,30 @@ class Named(Node, metaclass=_Interned):
 
 
 @dataclass(frozen=True, eq=False)
+class Least(Node, metaclass=_Interned):
+    """The least value that is not NULL in the row's part. Only `Refitted.again` may read one."""
+
+    value: Node
+    key: Key
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.value, *self.key.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class Refitted(Node, metaclass=_Interned):
+    """A value that a bootstrap replicate computes by another formula."""
+
+    node: Node
+    again: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.node,)
+
+
+@dataclass(frozen=True, eq=False)
 class Joined(Node, metaclass=_Interned):
     """A column of another relation, at the row where its columns `on` equal `values`."""
 
@@ -216,6 +240,8 @@ class Fit(Block):
     columns: tuple[Node, ...] = (ONE,)
     fitted: Fit | None = None
     key: Key = EVERYONE
+    # The offset and the columns that are themselves estimated, each with its coefficient.
+    moving: tuple[tuple[Node, float], ...] = ()
     # These two read the fit itself, so they are set once it exists.
     summand: Node = field(init=False)
     variance: Node = field(init=False)
@@ -234,6 +260,15 @@ class Fit(Block):
 
     def solve(self, sums: Array) -> Array:
         return self.inverse_information(sums)
+
+
+@dataclass(eq=False)
+class Coefficient(Node):
+    """A weighted sum of a regression's coefficients. Each group may have a regression, or none."""
+
+    fits: tuple[Fit | None, ...]
+    loadings: Array
+    values: Array
 
 
 def bind(source: Formula, values: Mapping[str, Node]) -> Node:
@@ -372,6 +407,16 @@ def per_part(key: Key, values: Array) -> Node:
     if len(nonzero) <= 1:
         return add(only(key.holds(part), number(values[part])) for part in nonzero)
     return Pick(key, tuple(values.tolist()))
+
+
+def by_part(key: Key, values: Sequence[Node]) -> Node:
+    """One node for each part of a key, as a value for each row."""
+    return add(only(key.holds(part), value) for part, value in enumerate(values))
+
+
+def beneath(roots: Iterable[Node]) -> Iterator[Node]:
+    """The roots and all that they read, each after its inputs."""
+    return walk(roots, lambda node: node.inputs)
 
 
 def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:

@@ -10,13 +10,17 @@ from cfsql.builder.nodes import (
     Array,
     Block,
     Call,
+    Coefficient,
+    Fit,
     Held,
     Named,
     Node,
     Number,
+    Refitted,
     Sum,
     add,
     bind,
+    number,
     times,
     walk,
 )
@@ -26,16 +30,22 @@ def slopes_of(root: Node, leaves: Collection[Node] = ()) -> dict[Node, Node]:
     """A node's slope in each block that it reads. `leaves` are further nodes to stop at."""
 
     def inputs(node: Node) -> tuple[Node, ...]:
-        return node.inputs if isinstance(node, Call | Sum | Named) and node not in leaves else ()
+        if isinstance(node, Fit):
+            return tuple(column for column, _ in node.moving)
+        passes = isinstance(node, Call | Sum | Named | Refitted) and node not in leaves
+        return node.inputs if passes else ()
+
+    def is_leaf(node: Node) -> bool:
+        return isinstance(node, Block | Coefficient) or node in leaves
 
     moving: dict[Node, list[Node]] = {}
     for node in walk([root], inputs):
-        if isinstance(node, Block) or node in leaves or any(a in moving for a in inputs(node)):
+        if is_leaf(node) or any(a in moving for a in inputs(node)):
             moving[node] = [ONE] if node is root else []
     found = {}
     for node in reversed(moving):
         slope = add(moving[node])
-        if slope is not ZERO and not inputs(node):
+        if slope is not ZERO and is_leaf(node):
             found[node] = slope
         for position, argument in enumerate(inputs(node)):
             if argument in moving:
@@ -44,6 +54,8 @@ def slopes_of(root: Node, leaves: Collection[Node] = ()) -> dict[Node, Node]:
 
 
 def _partial(node: Node, position: int) -> Node:
+    if isinstance(node, Fit):
+        return times(node.slope, number(node.moving[position][1]))
     if not isinstance(node, Call):
         return ONE
     names = node.formula.inputs
@@ -61,10 +73,12 @@ def compute(node: Node, totals: Mapping[Node, Array]) -> Array:
             arguments = [values[argument] for argument in step.inputs]
             if isinstance(step, Number):
                 values[step] = np.array([step.value])
+            elif isinstance(step, Coefficient):
+                values[step] = step.values
             elif isinstance(step, Call):
                 named = dict(zip(step.formula.inputs, arguments, strict=True))
                 values[step] = step.formula.function(named)
             else:
-                assert isinstance(step, Sum | Held | Named)
+                assert isinstance(step, Sum | Held | Named | Refitted)
                 values[step] = sum(arguments[1:], arguments[0])
     return values[node]

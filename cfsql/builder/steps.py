@@ -15,6 +15,7 @@ from cfsql.builder.nodes import (
     Named,
     Node,
     Pick,
+    Refitted,
     Running,
     Sum,
     Total,
@@ -65,7 +66,7 @@ class Steps(Layers):
             self._add_layer(layer)
 
     def unwraps(self, node: Node) -> bool:
-        return isinstance(node, Fit | Held)
+        return isinstance(node, Fit | Held | Refitted)
 
     def definition(self, node: Node) -> str:
         """A look-up is a CASE, which every dialect has."""

@@ -46,6 +46,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     exp.Abs: np.abs,
     exp.Exp: np.exp,
     exp.Ln: np.log,
+    exp.Floor: np.floor,
+    exp.Ceil: np.ceil,
     exp.Coalesce: _coalesce,
     exp.Nullif: lambda value, other: np.where(value == other, np.nan, value),
 }
@@ -56,7 +58,7 @@ def can_compute(tree: Tree) -> bool:
     return all(
         type(node) in _OPERATORS
         or isinstance(node, leaves)
-        or (isinstance(node, exp.Case) and not node.this and "default" in node.args)
+        or (isinstance(node, exp.Case) and not node.this)
         for node in tree.walk()
     )
 
@@ -70,10 +72,12 @@ def to_numpy(tree: Tree) -> Function:
             np.bool_(tree.this) if isinstance(tree, exp.Boolean) else np.float64(tree.to_py())
         )
         return lambda _: constant
+    if isinstance(tree, exp.Null):
+        return lambda _: np.float64(np.nan)
     if isinstance(tree, exp.Case):
         rest = tree.copy()
         first = rest.args["ifs"][0].pop()
-        otherwise = rest if rest.args["ifs"] else rest.args["default"]
+        otherwise = rest if rest.args["ifs"] else rest.args.get("default") or exp.null()
         function: Callable[..., Any] = _where
         operands = [first.this, first.args["true"], otherwise]
     else:

@@ -7,36 +7,26 @@ predictors to BLAS, and computes a prediction once for all the passes that read 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from cfsql.builder.nodes import (
-    FALSE,
     TRUE,
     Array,
     Call,
     Column,
     Dot,
-    Dummy,
     Fit,
-    Held,
-    Key,
-    Keyword,
     Matrix,
-    Named,
     Node,
-    Number,
-    Pick,
     Running,
-    Sum,
     Total,
     walk,
 )
 from cfsql.engines import kernel
+from cfsql.engines.arrays import Vector, to_vector, value_of
 from cfsql.engines.duck import BATCH_ROWS
 from cfsql.engines.threads import in_parallel
 
@@ -44,7 +34,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
-Vector = NDArray[Any]
 
 _BATCH_VALUES = 2**22  # of the outputs together, so that a wide design has short batches
 _ALL = slice(None)
@@ -56,20 +45,6 @@ def _width(outputs: Iterable[Node]) -> int:
 
 def batch_rows(outputs: Iterable[Node]) -> int:
     return min(max(_BATCH_VALUES // _width(outputs), 1024), BATCH_ROWS)
-
-
-def to_vector(column: pa.Array) -> Vector:
-    """Without a copy where it can be, and without pandas, which takes a second to import."""
-    if column.null_count == 0 and column.type.id in _fixed_width_types():
-        return np.from_dlpack(column)
-    return pl.Series(column).to_numpy()
-
-
-@cache
-def _fixed_width_types() -> set[int]:
-    import pyarrow as pa
-
-    return {kind.id for kind in (pa.float64(), pa.int32(), pa.int64())}
 
 
 class HeldRows:
@@ -214,7 +189,7 @@ class HeldRows:
                 elif isinstance(node, Total):
                     values[node] = self._totals[node][arguments[0]]
                 else:
-                    values[node] = _apply(node, arguments, size)
+                    values[node] = value_of(node, arguments, size)
                 for argument in spent:
                     del values[argument]
         return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
@@ -240,43 +215,3 @@ def _take(values: Vector, rows: Any, out: Vector | None = None) -> Vector:
         if isinstance(rows, slice)
         else values.take(rows, axis=-1, out=out, mode="clip")
     )
-
-
-def _apply(node: Node, arguments: list[Any], size: int) -> Any:
-    match node:
-        case Call():
-            return node.formula.function(dict(zip(node.formula.inputs, arguments, strict=True)))
-        case Number():
-            return np.float64(node.value)
-        case Keyword():
-            return np.bool_(node is TRUE) if node in (TRUE, FALSE) else int(node.text)
-        case Sum():
-            return sum(arguments[1:], arguments[0])
-        case Dot() if np.ndim(arguments[0]) == 2:
-            return np.dot(node.coefficients, arguments[0])
-        case Dot():
-            return sum(map(np.multiply, node.coefficients, arguments))
-        case Matrix():
-            matrix = np.empty((len(arguments), size))
-            for row, column in zip(matrix, arguments, strict=True):
-                row[:] = column
-            return matrix
-        case Dummy():
-            return np.asarray(arguments[0] == node.level, float)
-        case Pick():
-            return np.array(node.values)[arguments[0]]
-        case Key():
-            return _position(node, arguments)
-    assert isinstance(node, Fit | Held | Named), node
-    return arguments[0]
-
-
-def _position(key: Key, codes: list[Vector]) -> Any:
-    if len(codes) <= 1:
-        return codes[0] if codes else 0
-    # Numbering the known beginnings of the parts, one code at a time, cannot overflow.
-    parts, own, position = np.array(key.parts), np.zeros(len(key.parts), int), 0
-    for code, levels in zip(codes, parts.T, strict=True):
-        known, own = np.unique(own * (levels.max() + 1) + levels, return_inverse=True)
-        position = np.searchsorted(known, position * (levels.max() + 1) + code)
-    return position

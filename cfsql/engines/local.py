@@ -11,9 +11,10 @@ import polars as pl
 from cfsql.builder.layers import select
 from cfsql.builder.nodes import ONE, TRUE, Column, Keyword, Matrix, Node, Number
 from cfsql.engines import kernel
+from cfsql.engines.arrays import Vector, to_vector
 from cfsql.engines.base import Engine, Row
 from cfsql.engines.duck import DuckDB
-from cfsql.engines.held import HeldRows, Vector, batch_rows, to_vector
+from cfsql.engines.held import HeldRows, batch_rows
 from cfsql.engines.kernel import Crossed, Factors
 from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows, column_names
 from cfsql.engines.threads import in_parallel
@@ -26,12 +27,12 @@ Replay = Callable[[Callable[[list[Vector]], Any]], Iterator[Any]]
 _MOST_SQL_SUMS = 100
 # Past this many groups, the database groups faster.
 _MOST_KERNEL_PARTS = 200
-# How to measure a batch, and then how to join the batches.
+# How to measure a batch, and then how to join the batches. Extremes pass over NULL.
 _REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     SUM: (np.sum, np.sum),
     COUNT_IF: (np.count_nonzero, np.sum),
-    MIN: (np.min, np.min),
-    MAX: (np.max, np.max),
+    MIN: (np.fmin.reduce, np.fmin.reduce),
+    MAX: (np.fmax.reduce, np.fmax.reduce),
     LARGEST: (lambda values: np.abs(values).max(), np.max),
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfsql.builder.nodes import Array, Fit, Named, Node, apply
+from cfsql.builder.nodes import Array, Block, Coefficient, Fit, Named, Node, apply, beneath
 from cfsql.engines.rows import Rows
 from cfsql.nuisance import moments, newton
 from cfsql.nuisance.basis import Regressor
@@ -24,42 +24,50 @@ class FittedGLM:
     description: str
 
     def __post_init__(self) -> None:
-        self._uncentre = moments.uncentred(self.centre)
-        self._blocks: dict[tuple[Node, ...], Fit] = {}
-        fit = self.regression
-        own = self.at(fit.columns)
-        values = {"fitted": fit.where, "c": fit.weight, "y": fit.response, "mu": own}
-        own.summand = apply("models/score", "score", **values)
+        self.uncentre = moments.uncentred(self.centre)
+        self.coefficients = self.uncentre @ self.solution.coefficients
+        self.blocks: dict[tuple[Node, ...], Fit] = {}
+        self.own = self.at(self.regression.columns)
+        self.own.summand = self.regression.score(self.own)
 
     def at(self, columns: tuple[Node, ...]) -> Fit:
         """The prediction from these columns: the fitted ones, or those under a set treatment."""
-        if columns not in self._blocks:
-            prediction = self._predict(columns, self.solution.coefficients)
-            origin = self._blocks.get(self.regression.columns)
+        if columns not in self.blocks:
+            prediction = self._predict(columns, self.coefficients)
+            terms = [*zip(columns, self.coefficients, strict=True), (self.regression.offset, 1.0)]
             block = Fit(
                 Named(prediction, self.name, f"The prediction of {self.description}."),
                 self._solve,
                 columns,
-                origin,
+                self.blocks.get(self.regression.columns),
+                moving=tuple(term for term in terms if _is_estimated(term[0])),
             )
             block.variance = apply(f"models/{self.regression.family}", "variance", mu=block)
-            self._blocks[columns] = block
-        return self._blocks[columns]
+            self.blocks[columns] = block
+        return self.blocks[columns]
 
     def _predict(self, columns: Sequence[Node], coefficients: Array) -> Node:
-        return moments.predicted(self.regression.family, columns, self._uncentre @ coefficients)
+        regression = self.regression
+        return moments.predicted(regression.family, columns, coefficients, regression.offset)
 
     def _solve(self, sums: Array) -> Array:
-        return self._uncentre @ (self.solution.inverse_information @ (self._uncentre.T @ sums))
+        root = self.solution.root
+        return self.uncentre @ (root @ (root.T @ (self.uncentre.T @ sums)))
 
     def limit(self) -> Node:
         """The prediction that the fit tends to: 0 or 1 on the rows that it separates."""
         drift = self.solution.drift
         if drift is None:
-            return self.at(self.regression.columns)
-        return self._predict(
-            self.regression.columns, self.solution.coefficients + _DRIFT_STEPS * drift
-        )
+            return self.own
+        far = self.solution.coefficients + _DRIFT_STEPS * drift
+        return self._predict(self.regression.columns, self.uncentre @ far)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether every coefficient has a value that the data settle."""
+        solution = self.solution
+        is_whole = solution.root.shape[1] + len(solution.aliases) == len(self.coefficients)
+        return solution.converged and solution.drift is None and is_whole
 
     def drifting(self, regressors: Sequence[Regressor]) -> list[Regressor]:
         """A column of each term that does most of the separating."""
@@ -68,6 +76,17 @@ class FittedGLM:
         sizes = np.abs(direction * solution.spreads)[1:]
         order = [at for at in np.argsort(-sizes) if sizes[at] > 0.3 * sizes.max()]
         return list({regressors[at + 1].term: regressors[at + 1] for at in order}.values())[:3]
+
+
+def _is_estimated(node: Node) -> bool:
+    return bool(node.inputs) and any(isinstance(below, Block) for below in beneath([node]))
+
+
+def coefficient(fits: Sequence[FittedGLM | None], loadings: Array) -> Node:
+    """A weighted sum of the coefficients, for each group that has a fit."""
+    values = [np.nan if fit is None else loadings @ fit.coefficients for fit in fits]
+    blocks = tuple(fit.own if fit else None for fit in fits)
+    return Coefficient(blocks, loadings, np.array(values))
 
 
 def fit(rows: Rows, regression: Regression, size: float, name: str, description: str) -> FittedGLM:

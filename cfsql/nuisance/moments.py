@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,12 +17,14 @@ from cfsql.builder.formulas import formula
 from cfsql.builder.nodes import (
     ONE,
     TRUE,
+    ZERO,
     Array,
     Column,
     Dummy,
     Matrix,
     Named,
     Node,
+    add,
     apply,
     both,
     combine,
@@ -50,6 +52,24 @@ class Regression:
     response: Node
     weight: Node
     where: Node
+    offset: Node = ZERO
+    # The mass of cases, where it is not just the weight times the response.
+    mass: Node | None = None
+
+    def score(self, mu: Node) -> Node:
+        """What the fit makes sum to 0 against every column."""
+        values = {"fitted": self.where, "c": self.weight, "mu": mu}
+        if self.mass is None:
+            return apply("models/score", "score", y=self.response, **values)
+        return apply("models/pseudo_outcome", "score", m1=self.mass, **values)
+
+
+def on_masses(
+    family: str, columns: Sequence[Node], m1: Node, total: Node, where: Node, offset: Node = ZERO
+) -> Regression:
+    """The regression in a pseudo-population, whose rows each have `m1` of `total` as cases."""
+    response = apply("models/pseudo_outcome", "y", m1=m1, c=total)
+    return Regression(family, tuple(columns), response, total, where, offset, m1)
 
 
 class Moments(NamedTuple):
@@ -66,11 +86,13 @@ def _link_values(eta: Node) -> dict[str, Node]:
     return {"eta": eta, "bounded": apply("models/bounded", "bounded", eta=eta)}
 
 
-def predicted(family: str, columns: Sequence[Node], coefficients: Array) -> Node:
-    eta = Named(
-        dot(columns, coefficients), "eta", "A linear predictor, with its fitted coefficients."
-    )
+def mean_at(family: str, eta: Node) -> Node:
     return apply(f"models/{family}", "mean", **_link_values(eta))
+
+
+def predicted(family: str, columns: Sequence[Node], coefficients: Array, offset: Node) -> Node:
+    eta = add([dot(columns, coefficients), offset])
+    return mean_at(family, Named(eta, "eta", "A linear predictor, with its fitted coefficients."))
 
 
 def uncentred(centre: Array) -> Array:
@@ -87,6 +109,8 @@ class Passes(ABC):
     centre: Array
     total_weight: float
     mean_response: float
+    # What centring the offset has added to the intercept.
+    shift = 0.0
 
     @abstractmethod
     def __call__(self, coefficients: Array) -> Moments: ...
@@ -102,9 +126,46 @@ class Passes(ABC):
 
 def passes(rows: Rows, regression: Regression, size: float) -> Passes:
     """`size` is about the number of rows."""
-    if isinstance(rows, LocalRows):
-        return ArrayPasses(rows, regression, size)
-    return SqlPasses(rows, regression, size)
+    kind = ArrayPasses if isinstance(rows, LocalRows) else SqlPasses
+    if regression.offset is ZERO and regression.mass is None:
+        return kind(rows, regression, size)  # type: ignore[arg-type]
+    offsets = () if regression.offset is ZERO else (regression.offset,)
+    wider = replace(regression, columns=regression.columns + offsets, offset=ZERO, mass=None)
+    rest = np.zeros(len(regression.columns))
+    if regression.mass is not None:
+        unweighted = apply("models/pseudo_outcome", "rest", m1=regression.mass, c=regression.weight)
+        _, (sums,) = rows.cross([Cross(regression.columns, (ONE,), unweighted)], (), wider.where)
+        rest = sums[0, :, 0]
+    return Adjusted(kind(rows, wider, size), rest)  # type: ignore[arg-type]
+
+
+class Adjusted(Passes):
+    """Passes with an offset, as a last column whose coefficient is 1, and with masses on rows of
+    no weight. Those masses add the same sums, `rest`, to every gradient."""
+
+    def __init__(self, inner: Passes, rest: Array) -> None:
+        self._inner, self._size = inner, len(rest)
+        self.family, self.centre = inner.family, inner.centre[: self._size]
+        self.total_weight, self.mean_response = inner.total_weight, inner.mean_response
+        self.shift = inner.centre[self._size :].sum()
+        self._fixed = np.ones(len(inner.centre) - self._size)
+        self._rest = uncentred(self.centre).T @ rest
+
+    def __call__(self, coefficients: Array) -> Moments:
+        loss, gradient, information = self._inner(np.r_[coefficients, self._fixed])
+        own = slice(self._size)
+        loss -= float(self._rest @ coefficients)
+        return Moments(loss, gradient[own] + self._rest, information[own, own])
+
+    def gradient(self, coefficients: Array) -> Array:
+        return self._inner.gradient(np.r_[coefficients, self._fixed])[: self._size] + self._rest
+
+    @contextmanager
+    def pilot(self) -> Iterator[Passes | None]:
+        with self._inner.pilot() as inner:
+            pilot = copy(self)
+            pilot._inner = inner or self._inner
+            yield inner and pilot
 
 
 class SqlPasses(Passes):

@@ -24,7 +24,8 @@ class Solution:
     """In terms of the centred columns. Aliased columns have the coefficient 0."""
 
     coefficients: Array
-    inverse_information: Array
+    # Its product with its own transpose is the inverse of the information.
+    root: Array
     # For each aliased column, the combination of columns that is 0 on every fitted row.
     aliases: dict[int, Array]
     # Under separation, the direction in which the coefficients would go on for ever.
@@ -58,16 +59,15 @@ def find_aliases(gram: Array) -> dict[int, Array]:
     return {at: combinations[:, k] * scale[at] / scale for k, at in enumerate(dropped)}
 
 
-def _inverse(information: Array, kept: NDArray[np.intp]) -> Array:
-    """The inverse for the kept columns. Directions that rounding has emptied are left alone."""
+def _inverse_root(information: Array, kept: NDArray[np.intp]) -> Array:
+    """For the kept columns. Directions that rounding has emptied are left alone."""
     block = information[np.ix_(kept, kept)]
     scale = np.sqrt(np.maximum(np.diag(block), np.finfo(float).tiny))
     values, vectors = np.linalg.eigh(block / np.outer(scale, scale))
     usable = values > 1e-15 * values[-1]
-    half = vectors[:, usable] / np.sqrt(values[usable]) / scale[:, None]
-    inverse = np.zeros_like(information)
-    inverse[np.ix_(kept, kept)] = half @ half.T
-    return inverse
+    root = np.zeros((len(information), usable.sum()))
+    root[kept] = vectors[:, usable] / np.sqrt(values[usable]) / scale[:, None]
+    return root
 
 
 def _intercept_only(passes: Passes) -> Array:
@@ -87,7 +87,8 @@ def _start(passes: Passes, pilot: Passes) -> Array:
     squares = np.diag(now.information)
     ridge = np.where(squares > 0, 2e-4 * squares, 1.0)
     for _ in range(10):
-        inverse = _inverse(now.information + np.diag(ridge), np.arange(len(ridge)))
+        root = _inverse_root(now.information + np.diag(ridge), np.arange(len(ridge)))
+        inverse = root @ root.T
         gradient = now.gradient - ridge * (coefficients - _intercept_only(passes))
         step = inverse @ gradient
         if step @ gradient < 1e-5 * now.loss:
@@ -117,7 +118,7 @@ def _polish(passes: Passes, start: Array, inverse: Array, tolerance: float) -> A
 
 def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[Array, Moments]:
     """Take the step, or as much of it as does not raise the loss."""
-    noise = 1e-10 * now.loss + 1e-14 * passes.total_weight * (passes.family == "binomial")
+    noise = 1e-10 * abs(now.loss) + 1e-14 * passes.total_weight * (passes.family == "binomial")
     for halvings in range(_MOST_HALVINGS):
         there = start + step / 2**halvings
         found = passes(there)
@@ -140,12 +141,12 @@ def solve(passes: Passes) -> Solution:
     binomial = passes.family == "binomial"
     # A gaussian response that is constant but for rounding has no loss to measure against.
     floor = passes.total_weight * (1e-2 if binomial else 1e-15 * passes.mean_response**2)
-    tolerance = _TOLERANCE * max(first.loss, floor)
+    tolerance = _TOLERANCE * max(abs(first.loss), floor)
     spreads = np.sqrt(np.diag(first.information) / first.information[0, 0])
     gain = np.inf
     for _ in range(MOST_STEPS):
-        inverse = _inverse(now.information, kept)
-        step = inverse @ now.gradient
+        root = _inverse_root(now.information, kept)
+        step = root @ (root.T @ now.gradient)
         previous, gain = gain, float(step @ now.gradient)
         # A step that is long, and yet gains nothing, moves only rows that are fitted as certain.
         drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
@@ -161,9 +162,11 @@ def solve(passes: Passes) -> Solution:
         coefficients, now = _descend(passes, coefficients, now, step)
         if coefficients is before:
             break
+    coefficients = coefficients + step
+    coefficients[0] -= passes.shift
     return Solution(
-        coefficients + step,
-        inverse,
+        coefficients,
+        root,
         aliases,
         step if drifts else None,
         spreads,
