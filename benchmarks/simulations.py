@@ -67,9 +67,14 @@ def core(runs):
         summarise([table for rng in generators(runs) for table in one_run(rng, *cell)], by)
         for cell in cells
     )
+    return pooled(found, ["setting", "estimator", "wrong"])
+
+
+def pooled(found, by):
+    """Prints any cell that is not valid, and gives the cells pooled."""
     show(found.filter(~pl.col("coverage").is_between(92, 98) | (pl.col("bias_in_sd").abs() > 0.1)))
     print(f"Pooled coverage of {found.height} cells: {found['coverage'].mean():.1f}%")
-    return found.group_by("setting", "estimator", "wrong", maintain_order=True).agg(
+    return found.group_by(by, maintain_order=True).agg(
         cells=pl.len(),
         largest_bias_in_sd=pl.col("bias_in_sd").abs().max(),
         coverage=pl.col("coverage").mean(),
@@ -160,9 +165,9 @@ def show(table):
         print(table, end="\n\n", flush=True)
 
 
-def main():
-    studies = {study.__name__: study for study in (core, boyer, hard, registry)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description, *each):
+    studies = {study.__name__: study for study in each}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("studies", nargs="*", default=list(studies), help=", ".join(studies))
     parser.add_argument("--runs", type=int, default=1000)
     arguments = parser.parse_args()
@@ -173,4 +178,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, core, boyer, hard, registry)

@@ -9,6 +9,7 @@ from benchmarks.data import expit
 
 RIGHT = ["x1", "x2", "x1 * x1"]
 WRONG = ["x1", "x2"]
+NONLINEAR_EFFECT = (2 / np.pi) ** 0.5
 
 
 def _mean(x1, x2, a, binary):
@@ -56,6 +57,14 @@ def truth(binary, draws=8_000_000):
     return found | {"difference": (treated - untreated).mean()}
 
 
+def boyer_first(rng, n):
+    """Experiment 1 of Boyer, Dahabreh and Steingrimsson. `untreated` is the outcome under arm 0."""
+    x = rng.uniform(0, 10, n)
+    a = (rng.random(n) < expit(-1.5 + 0.3 * x)).astype(int)
+    untreated = 1 + x + 0.5 * x**2 + rng.normal(size=n)
+    return pl.DataFrame({"x": x, "a": a, "y": untreated - 3 * a, "untreated": untreated})
+
+
 def boyer(rng, n):
     """Experiment 2 of Boyer, Dahabreh and Steingrimsson. `risk` is the truth under arm 0."""
     x1, x2, x3 = rng.normal([0.2, 0, 0.5], np.sqrt(0.2), (n, 3)).T
@@ -83,3 +92,41 @@ def survey(rng, clusters=60, size=25):
     x += np.where(stratum, 0.4, 0.0)[:, None]
     design = {"stratum": stratum, "site": np.arange(clusters).repeat(size), "w": 50 + 100 * stratum}
     return pl.DataFrame(x, schema=WRONG).with_columns(**design)
+
+
+def _patients(rng, n, trial):
+    x1, male = rng.uniform(-1.5, 1.5, n), rng.random(n) < np.where(trial, 0.6, 0.45)
+    return x1, male.astype(int), 0.4 * x1 + 0.4 * trial + rng.normal(size=n)
+
+
+def risk(x1, male, x2, a, binary):
+    eta = -0.7 + 0.5 * x1 + 0.4 * male + 0.8 * x2 - a * (0.6 + 0.3 * x1)
+    return expit(eta) if binary else 2 * eta
+
+
+def clinic(rng, n, binary):
+    """A trial and an observational sample. `x2` confounds and shifts, and is not a predictor."""
+    s = rng.random(n) < 0.5
+    x1, male, x2 = _patients(rng, n, s)
+    a = rng.random(n) < np.where(s, 0.5, expit(-0.3 + 0.2 * x1 + 0.6 * x2))
+    mean = risk(x1, male, x2, a, binary)
+    y = (rng.random(n) < mean).astype(float) if binary else mean + rng.normal(size=n)
+    return pl.DataFrame({"x1": x1, "male": male, "x2": x2, "s": s, "a": a.astype(int), "y": y})
+
+
+def clinic_risk(x1, male, a, binary):
+    """The target's mean outcome given the two predictors, by quadrature over `x2`."""
+    noise, weights = np.polynomial.hermite_e.hermegauss(40)
+    x1, male = (np.asarray(own)[:, None] for own in (x1, male))
+    return risk(x1, male, 0.4 * x1 + noise, a, binary) @ weights / weights.sum()
+
+
+def nonlinear(rng, n, s=None):
+    """Main effects miss both the outcome and the treatment. With `s`, it is a randomised trial,
+    whose `x1` is less spread. Outside the trial, the effect is `NONLINEAR_EFFECT`."""
+    x1, x2, x3 = rng.normal(size=(3, n))
+    x1 = 0.85 * x1 if s else x1
+    bend = np.abs(x1) - 0.8 + 0.7 * np.sin(2 * x2)
+    a = (rng.random(n) < (0.5 if s else expit(0.8 * bend.clip(-2, 2)))).astype(int)
+    y = 1.5 * bend + 0.5 * x3 + a * np.abs(x1) + rng.normal(size=n)
+    return pl.DataFrame({"x1": x1, "x2": x2, "x3": x3, "a": a, "y": y})

@@ -1,5 +1,6 @@
 """What would happen under this treatment, in our population?"""
 
+from cfsql.analyses.density import Density
 from cfsql.analyses.macros import install
 from cfsql.data.source import Source
 from cfsql.errors import (
@@ -11,7 +12,8 @@ from cfsql.errors import (
     PositivityError,
     SpecificationError,
 )
-from cfsql.nuisance.models import GLM, Cells, Known
+from cfsql.nuisance.models import GLM, Cells, Known, Learner
+from cfsql.prediction.model import Model, load_model
 from cfsql.results import Result
 from cfsql.study import Study
 from cfsql.version import __version__
@@ -22,9 +24,12 @@ __all__ = [
     "Cells",
     "ConvergenceError",
     "DataError",
+    "Density",
     "EngineError",
     "Error",
     "Known",
+    "Learner",
+    "Model",
     "PositivityError",
     "Result",
     "Source",
@@ -32,4 +37,5 @@ __all__ = [
     "Study",
     "__version__",
     "install",
+    "load_model",
 ]

@@ -18,14 +18,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ALWAYS = dict.fromkeys(["metric", "estimator", "setting", "population", "under"], pl.String)
-_WHERE_THEY_APPLY = {"model": pl.String, "versus": pl.String, "threshold": pl.Float64}
+_WHERE_THEY_APPLY = {
+    **dict.fromkeys(["model", "versus", "term"], pl.String),
+    "threshold": pl.Float64,
+    "bin": pl.Int64,
+}
 _NUMBERS = {
     **dict.fromkeys(["estimate", "std_error", "conf_low", "conf_high"], pl.Float64),
     "se_method": pl.String,
     "n": pl.Int64,
     "ess": pl.Float64,
 }
-COLUMNS = (*_ALWAYS, *_WHERE_THEY_APPLY, *_NUMBERS)
+_OF_TESTS = {"p_value": pl.Float64}
+LABELS = {**_ALWAYS, **_WHERE_THEY_APPLY}
+COLUMNS = (*LABELS, *_NUMBERS, *_OF_TESTS)
 
 DIALECTS = ("duckdb", "postgres", "spark", "snowflake", "bigquery", "databricks", "trino")
 
@@ -45,16 +51,19 @@ class Result:
         records: Sequence[Mapping[str, Any]],
         by: Sequence[str],
         notes: Notes,
-        write_sql: Callable[[str], str],
+        write_sql: Callable[[pl.DataFrame, str], str],
         dialect: str,
+        picture: str = "forest",
     ) -> None:
+        """`picture` names the function of `cfsql.plots` that draws it."""
         self.notes = notes.all()
         self.warnings = notes.warnings
-        self._write_sql, self._dialect = write_sql, dialect
-        used = {
-            n: t for n, t in _WHERE_THEY_APPLY.items() if any(r.get(n) is not None for r in records)
-        }
-        types: dict[str, Any] = {**_ALWAYS, **used, **dict.fromkeys(by), **_NUMBERS}
+        self._write_sql, self._dialect, self._picture = write_sql, dialect, picture
+        used, tests = (
+            {n: kind for n, kind in optional.items() if any(r.get(n) is not None for r in records)}
+            for optional in (_WHERE_THEY_APPLY, _OF_TESTS)
+        )
+        types: dict[str, Any] = {**_ALWAYS, **used, **dict.fromkeys(by), **_NUMBERS, **tests}
         self._table = pl.DataFrame(
             [pl.Series(name, [r.get(name) for r in records], kind) for name, kind in types.items()]
         )
@@ -70,9 +79,10 @@ class Result:
 
     def plot(self) -> Figure:
         """The estimates and their intervals, as a Matplotlib figure."""
-        from cfsql.plots import forest  # Matplotlib is slow to import
+        from cfsql import plots  # Matplotlib is slow to import
 
-        return forest(self._table)
+        figure: Figure = getattr(plots, self._picture)(self._table)
+        return figure
 
     @cached_property
     def sql(self) -> str:
@@ -82,7 +92,7 @@ class Result:
     def to_sql(self, dialect: str) -> str:
         """The same statement for another engine."""
         require_choice("dialect", dialect, DIALECTS)
-        return self._write_sql(dialect)
+        return self._write_sql(self._table, dialect)
 
     def _layout(self) -> tuple[str, list[tuple[str, bool, list[str]]], list[str]]:
         """A heading, the columns as (name, is numeric, cells), and the lines below them."""
@@ -145,4 +155,8 @@ def _cell(column: str, value: object, decimals: int) -> str:
         return ""
     if column in _NUMBERS and not isinstance(value, str):
         return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
+    if isinstance(value, float) and column == "p_value":
+        return "<0.001" if value < 0.001 else f"{value:.3f}"
+    if isinstance(value, float) and column == "threshold":
+        return f"{value:.4g}"
     return " ".join(str(value).splitlines())

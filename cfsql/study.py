@@ -4,10 +4,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from threading import Lock
-from typing import Self, Unpack
+from typing import Any, Protocol, Self, TypeVar, Unpack
 
 from cfsql import progress
-from cfsql.analyses import verbs
+from cfsql.analyses import curves, effects, evaluation, fitting
+from cfsql.analyses.cross_validation import Comparison, cross_validate
+from cfsql.analyses.density import Density
 from cfsql.analyses.options import Options, read_options
 from cfsql.analyses.publish import publish
 from cfsql.analyses.specification import Asked, specify
@@ -15,10 +17,24 @@ from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import Connections
 from cfsql.engines.threads import one_blas_thread
 from cfsql.errors import AnalysisWarning, Error
-from cfsql.nuisance.models import GLM, Cells, Known
+from cfsql.nuisance.models import GLM, Cells, Known, Learner
+from cfsql.prediction.model import Model
 from cfsql.results import Result
 
-NuisanceModel = Sequence[str] | GLM | Cells | Known | None
+
+class Estimator(Protocol):
+    """A scikit-learn estimator or pipeline."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]: ...
+
+
+NuisanceModel = Sequence[str] | GLM | Cells | Known | Learner | Estimator | None
+Predictors = Sequence[str] | GLM | Cells | Learner | Density
+Prediction = str | Model | Learner | Estimator
+Predictions = Prediction | Sequence[Prediction] | Mapping[str, Prediction]
+Metrics = str | Sequence[str | Mapping[str, str]] | Mapping[str, str] | None
+Thresholds = float | Sequence[float] | None
+Answered = TypeVar("Answered", bound=Result | Model)
 
 
 class Study:
@@ -38,14 +54,14 @@ class Study:
         weights, strata, fpc: The survey design of the samples outside the trial.
         cluster, frequency: Of each sample that has the column.
         treated: The level that `population="treated"` and `Known` mean. By default, 1 or true.
-        id: Identifies a person, for a seeded split.
+        id: Identifies a person, whose rows a seeded split and folds keep together.
         missing: "error", "drop" (complete cases) or "indicator" (for covariates).
         outcome_model: Fitted in each arm, unless its terms mention the treatment.
         treatment_model: One model, or a dict with the keys "trial" and "observational".
         selection_model: The chance of being in the trial, against the target.
         con: A DuckDB connection or file, a postgresql:// URI, or a SparkSession.
         stream: Copy the needed columns out of PostgreSQL, and analyse them in DuckDB.
-        seed: Of the split.
+        seed: Of the split, the folds, the bootstrap and the learners.
         memory_limit: For DuckDB, such as "2GB".
     """
 
@@ -109,7 +125,7 @@ class Study:
 
     def mean(self, under: object = None, **options: Unpack[Options]) -> Result:
         """The population's mean outcome, had everyone taken the arm (or each arm) `under`."""
-        return self._ask("mean", verbs.mean, under, read_options(options))
+        return self._ask("mean", effects.mean, under, read_options(options))
 
     def effect(
         self, under: object = None, versus: object = None, **options: Unpack[Options]
@@ -118,29 +134,108 @@ class Study:
 
         `under` may list several arms. `versus` may be left out if just one other arm remains.
         """
-        return self._ask("effect", verbs.effect, under, versus, read_options(options))
+        return self._ask("effect", effects.effect, under, versus, read_options(options))
+
+    def fit(
+        self,
+        predictors: Predictors,
+        under: object = None,
+        versus: object = None,
+        *,
+        learner: Estimator | GLM | Cells | Density | None = None,
+        **options: Unpack[Options],
+    ) -> Model:
+        """A model of the outcome given some predictors, had everyone taken the arm `under`.
+
+        Args:
+            predictors: Terms for a regression; or `GLM`, `Cells`, `Density` or `Learner` of terms.
+            versus: Another arm, for a model of the effect: the first arm's model less this one's.
+            learner: A scikit-learn estimator, in place of the regression.
+        """
+        choices = read_options(options)
+        return self._ask("fit", fitting.fit, predictors, under, versus, learner, choices)
+
+    def cross_validate(
+        self,
+        candidates: Mapping[str, Predictors | Mapping[str, Any]],
+        under: object = None,
+        *,
+        folds: int = 5,
+        metrics: Metrics = None,
+        threshold: Thresholds = None,
+        **options: Unpack[Options],
+    ) -> Comparison:
+        """Each candidate's counterfactual loss on folds that it was not fitted on.
+
+        Args:
+            candidates: By name, the `predictors` of `fit`, or a dict of its `predictors`,
+                `learner` and `estimator`. Each is compared with the first.
+            metrics: As in `evaluate`. By default "mse".
+        """
+        arguments = (candidates, under, folds, metrics, threshold, read_options(options))
+        return self._ask("cross_validate", cross_validate, *arguments)
 
     def evaluate(
         self,
-        predictions: str | Sequence[str] | Mapping[str, str],
+        predictions: Predictions,
         under: object = None,
         *,
-        metrics: str | Sequence[str | Mapping[str, str]] | Mapping[str, str] | None = None,
-        threshold: float | Sequence[float] | None = None,
+        metrics: Metrics = None,
+        threshold: Thresholds = None,
         **options: Unpack[Options],
     ) -> Result:
         """How well predictions would do in the population, had everyone taken the arm `under`.
 
         Args:
-            predictions: A column, or a dict of them by name. Each is compared with the first.
+            predictions: A column, a model from `fit`, a fitted scikit-learn estimator, or a dict of
+                them by name. Each is compared with the first.
             metrics: Names, or losses in SQL over `y` and `g`. By default "mse" and, for a binary
                 outcome, "auc".
             threshold: One or more, above which a prediction is positive.
         """
         choices = read_options(options)
         return self._ask(
-            "evaluate", verbs.evaluate, predictions, under, metrics, threshold, choices
+            "evaluate", evaluation.evaluate, predictions, under, metrics, threshold, choices
         )
+
+    def calibration(
+        self,
+        predictions: Predictions,
+        under: object = None,
+        *,
+        bins: int | Sequence[float] = 10,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Outcomes against predictions: in bins, as a smooth curve, and as three summaries.
+
+        Args:
+            bins: A number of quantile bins, or their edges. A bin has its upper edge.
+        """
+        choices = read_options(options)
+        return self._ask("calibration", curves.calibration, predictions, under, bins, choices)
+
+    def roc(
+        self,
+        predictions: Predictions,
+        under: object = None,
+        *,
+        threshold: Thresholds = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The AUC, and the sensitivity and specificity at thresholds: by default, 39 quantiles."""
+        return self._ask("roc", curves.roc, predictions, under, threshold, read_options(options))
+
+    def decision_curve(
+        self,
+        predictions: Predictions,
+        under: object = None,
+        *,
+        threshold: Thresholds = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The net benefit of acting on the predictions, and on everyone, at each threshold."""
+        arguments = (predictions, under, threshold, read_options(options))
+        return self._ask("decision_curve", curves.decision_curve, *arguments)
 
     def publish(self, schema: str, **options: Unpack[Options]) -> Result:
         """Write the study into a schema of its `con`, as relations that any SQL client can read.
@@ -151,7 +246,7 @@ class Study:
         """
         return self._ask("publish", publish, schema, read_options(options))
 
-    def _ask(self, name: str, verb: Callable[..., Result], *arguments: object) -> Result:
+    def _ask(self, name: str, verb: Callable[..., Answered], *arguments: object) -> Answered:
         if not self._close.alive:
             raise Error("This study is closed. Open a new one.")
         with self._lock, progress.reporting(name), one_blas_thread():

@@ -19,15 +19,16 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """On Spark, each query takes a tenth of a second or more, so most tests are slow there."""
 
-    def is_slow(item):
+    def is_left_out(item):
+        marks = {mark.name for mark in item.iter_markers()}
         on_spark = hasattr(item, "callspec") and item.callspec.params.get("engine") == "spark"
-        return item.get_closest_marker("slow") or (
-            on_spark and not item.get_closest_marker("quick")
-        )
+        if on_spark and "local" in marks and "everywhere" not in marks:
+            return True
+        is_slow = "slow" in marks or (on_spark and "quick" not in marks)
+        return is_slow and not config.getoption("--all")
 
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
-        items[:] = [item for item in items if not is_slow(item)]
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,28 @@ def regress(x, y, c, rows, logistic, at=None):
     raise AssertionError("the reference did not converge")
 
 
+def solve(x, m1, total, logistic, offset=0):
+    """The coefficients at which x'(m1 - total g) is 0."""
+    beta = np.zeros(x.shape[1])
+    for _ in range(50):
+        g = expit(x @ beta + offset) if logistic else x @ beta + offset
+        weights = total * g * (1 - g) if logistic else total
+        step = np.linalg.solve((x.T * weights) @ x, x.T @ (m1 - total * g))
+        beta += step
+        if np.abs(step).max() < 1e-11:
+            return beta
+    raise AssertionError("the reference did not converge")
+
+
+def natural_spline(x, knots):
+    """An intercept and the truncated power basis."""
+    cubes = [
+        (np.maximum(x - knot, 0) ** 3 - np.maximum(x - knots[-1], 0) ** 3) / (knots[-1] - knot)
+        for knot in knots[:-1]
+    ]
+    return np.column_stack([np.ones(len(x)), x, *(cube - cubes[-1] for cube in cubes[:-1])])
+
+
 @dataclass
 class Reference:
     data: dict
@@ -156,6 +178,83 @@ class Reference:
                     found[estimator, metric, group] = value
         return found
 
+    def masses(self, k, arm, naive_ignores_arm=False):
+        """{estimator: (m1, m1 + m0, t)}"""
+        c, sources = self.case_weights(k), np.isin(self.s, self.sources)
+        source = sources & (self.a == arm)
+        t, r = self.weights(k, c, arm, source)
+        mu = self.known.get("mu")
+        mu = self.expect(self.y, c, arm, source, self.binary) if mu is None else mu
+        own = c * (sources if naive_ignores_arm else source)
+        return {
+            "naive": (own * self.y, own, own),
+            "om": (t * mu, t, t),
+            "ipw": (r * self.y, r, t),
+            "dr": (t * mu + r * (self.y - mu), t, t),
+        }
+
+    def targeted(self, k, arm):
+        """{(estimator, group): mean}"""
+        c, sources, y = self.case_weights(k), np.isin(self.s, self.sources), self.y
+        arms = np.unique(self.a[sources]) if self.pooled else [arm]
+        t, r = self.weights(k, c, arm, sources & (self.a == arm))
+        groups = np.equal.outer(self.groups, np.unique(self.groups))
+        mu = self.expect(y, c, arm, sources & (self.a == arm), self.binary)
+        low, high = (0, 1) if self.binary else (y[sources].min(), y[sources].max())
+        scaled = mu if self.binary else np.clip((mu - low) / (high - low), 5e-4, 1 - 5e-4)
+        offset = np.log(scaled / (1 - scaled))
+        shift = solve(groups * 1.0, r * (y - low) / (high - low), r, True, offset)
+        changed = {"tmle": low + (high - low) * expit(offset + groups @ shift)}
+        reach = {
+            b: sum(self.density(c, s) * self.chance(c, s, b) for s in self.sources) for b in arms
+        }
+        each = sum(self.weights(k, c, b, sources & (self.a == b))[1] for b in arms)
+        for name, weight, power in [("wreg", each, 0), ("bang_robins", c, -1)]:
+
+            def design(a, power=power):
+                extra = [groups * ((a == b) * reach[b] ** power)[:, None] for b in arms]
+                pooled = [a, a * self.data["x1"]] if self.pooled else []
+                return np.column_stack([self.x, *pooled, *extra])
+
+            rows = sources & np.isin(self.a, arms)
+            x, under = design(self.a), design(np.full(len(y), arm))
+            _, sizes, directions = np.linalg.svd(x[rows], full_matrices=False)
+            kept = directions[sizes > 1e-9 * sizes[0]].T
+            changed[name] = regress(x @ kept, y, weight, rows, self.binary, under @ kept)
+        return {
+            (name, group): (t * own)[rows].sum() / t[rows].sum()
+            for name, own in changed.items()
+            for group, rows in zip(np.unique(self.groups), groups.T, strict=True)
+        }
+
+    def calibration(self, k, arm, naive_ignores_arm, edges, points):
+        """{(estimator, metric, group, bin or point): estimate}"""
+        to_link = (lambda g: np.log(g / (1 - g))) if self.binary else (lambda g: g)
+        back = expit if self.binary else (lambda eta: eta)
+        link, found = to_link(self.g), {}
+        people = np.repeat(link[self.target], self.f[self.target].astype(int))
+        knots = np.quantile(people, np.linspace(0, 1, 4))
+        x = natural_spline(link, knots)
+        for estimator, masses in self.masses(k, arm, naive_ignores_arm).items():
+            for group in np.unique(self.groups):
+                m1, total, t = (mass * (self.groups == group) for mass in masses)
+                smooth = solve(x, m1, total, self.binary)
+                own = {
+                    ("calibration_intercept", None): solve(x[:, :1], m1, total, self.binary, link)[
+                        0
+                    ],
+                    ("calibration_slope", None): solve(x[:, :2], m1, total, self.binary)[1],
+                    ("ici", None): t @ np.abs(back(x @ smooth) - self.g) / t.sum(),
+                }
+                curve = back(natural_spline(to_link(np.array(points)), knots) @ smooth)
+                own |= {("smooth", point): at for point, at in zip(points, curve, strict=True)}
+                for at in range(1, len(edges)):
+                    inside = (self.g > edges[at - 1]) & (self.g <= edges[at])
+                    own["observed", at] = m1 @ inside / (total @ inside)
+                    own["predicted", at] = (t * self.g) @ inside / (t @ inside)
+                found |= {(estimator, name, group, at): v for (name, at), v in own.items()}
+        return found
+
     def binary_metrics(self, masses, t, g, f):
         m1, m0, total, positive = masses["y"], masses["not y"], t.sum(), g > self.threshold
         pairs = np.outer(m1, m0) - np.diag(m1 * m0 / f)
@@ -196,6 +295,9 @@ class Reference:
         return list(found), np.array(list(found.values())), z
 
     def standard_errors(self, z):
+        return np.sqrt(np.diag(self.covariance(z)))
+
+    def covariance(self, z):
         strata, clusters = self.data.get("stratum", 0 * self.s), self.data.get("site")
         variance = 0
         for sample, stratum in set(zip(self.s[self.used], strata[self.used], strict=True)):
@@ -206,5 +308,5 @@ class Reference:
                 units = np.array(
                     [z[rows & (clusters == one)].sum(0) for one in set(clusters[rows])]
                 )
-            variance += len(units) * units.var(axis=0, ddof=1)
-        return np.sqrt(variance)
+            variance += len(units) * np.atleast_2d(np.cov(units.T))
+        return variance

@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 import cfsql
-from cfsql.analyses import verbs
-from cfsql.analyses.answer import estimation_of
+from cfsql.analyses import evaluation
+from cfsql.analyses.answer import Answer
 from tests.helpers import ESTIMATORS, ROLES, simulate
 from tests.reference import Reference, expit
 
@@ -124,7 +124,8 @@ def test_influence_values_are_finite_differences(study, name, monkeypatch):
     seen = {}
 
     def capture(question, lines):
-        estimation = estimation_of(question, lines)
+        answer = Answer(question, lines)
+        estimation = answer.estimation
         x1 = question.stack.catalog.number("x1").node
         values = {
             f"z{at}": estimation.influence_values(line.estimand)[0] for at, line in enumerate(lines)
@@ -134,10 +135,9 @@ def test_influence_values_are_finite_differences(study, name, monkeypatch):
         )
         for line, z in zip(lines, rows.T[1:], strict=True):
             seen[line.masses[0].estimator, line.labels["metric"], 0] = z
-        return answer(question, lines)
+        return answer
 
-    answer = verbs.answer
-    monkeypatch.setattr(verbs, "answer", capture)
+    monkeypatch.setattr(evaluation, "Answer", capture)
     wanted = expected(name)
     evaluate(study, CASES[name], list(dict.fromkeys(metric for _, metric, _ in wanted)))
     order = np.argsort(build(CASES[name])[2].data["x1"])

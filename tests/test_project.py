@@ -16,7 +16,18 @@ from cfsql.cli import main
 from tests.helpers import one
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["builder", "engines", "data", "nuisance", "inference", "analyses", "study", "demo", "cli"]
+LAYERS = [
+    "builder",
+    "engines",
+    "data",
+    "nuisance",
+    "inference",
+    "prediction",
+    "analyses",
+    "study",
+    "demo",
+    "cli",
+]
 
 
 def blocks(page, language):

@@ -1,6 +1,7 @@
 """Published and outside answers, on public data."""
 
 import json
+import re
 
 import polars as pl
 import pytest
@@ -78,6 +79,55 @@ def test_cfperformance_and_ipeval(study, public):
             labels = {name: wanted[name] for name in ("metric", "threshold") if name in wanted}
             row = one(result, estimator=wanted["estimator"].removesuffix("_hajek"), **labels)
             assert row["estimate"] == close(wanted["value"]), wanted
+
+
+@pytest.mark.local
+def test_cfperformance_calibration(study, public):
+    answers = [a for a in read(public / "cfperformance/answers.json") if "binned" in a["metric"]]
+    assert len(answers) == 12
+    for wanted in answers:
+        factual = wanted["setting"] == "factual_transport"
+        result = study(
+            public / "cfperformance" / wanted["file"],
+            outcome="event",
+            treatment=None if factual else "treatment",
+            source="source" if "transport" in wanted["file"] else None,
+            covariates=wanted["covariates"],
+        ).calibration(
+            "risk_score",
+            wanted.get("level"),
+            bins=wanted["bin_edges"],
+            setting="transport" if factual else wanted["setting"],
+            estimator=wanted["estimator"],
+            normalize=False,
+        )
+        found = result.to_polars().filter(metric=wanted["metric"].rpartition("_")[2])
+        assert found["estimate"].to_list() == close(wanted["value"]), wanted
+
+
+@pytest.mark.local
+def test_nhefs_weighted_regression(study, public, answers):
+    pooled = ["qsmk", "qsmk * smokeintensity", *NHEFS_TERMS]
+    roles = {"outcome": "wt82_71", "treatment": "qsmk", "covariates": NHEFS_TERMS}
+    opened = study(public / "nhefs/nhefs.csv", outcome_model=pooled, missing="drop", **roles)
+    wanted = answers["nhefs_weighted_regression_dr"]
+    found = opened.effect(1, estimator="wreg", normalize=False).to_polars()["estimate"]
+    assert found.to_list() == close([wanted["mean1"], wanted["mean0"], wanted["diff"]])
+
+
+def test_bootstrap_and_sandwich_agree(public):
+    roles = {"outcome": "wt82_71", "treatment": "qsmk", "covariates": NHEFS_TERMS}
+    nhefs = cfsql.Study(public / "nhefs/nhefs.csv", missing="drop", **roles)
+    roles = {"outcome": "ID14", "treatment": "RXASP", "covariates": ["AGE", "SEX", "RSBP"]}
+    stroke = cfsql.Study(public / "ist/ist.csv", cluster="HOSPNUM", **roles)
+    every = ["om", "ipw", "dr", "tmle", "wreg", "bang_robins"]
+    for ask in [
+        lambda **options: nhefs.effect(1, estimator=every, **options),
+        lambda **options: nhefs.fit(["age", "sex"], 0, **options).coefficients,
+        lambda **options: stroke.evaluate("EXPD14", "N", **options),
+    ]:
+        found, wanted = (ask(**o).to_polars()["std_error"] for o in ({"bootstrap": 1000}, {}))
+        assert found.to_list() == close(wanted.to_list(), 0.1)
 
 
 def test_nhefs(study, public, answers):
@@ -205,6 +255,31 @@ def test_survey_means(study, public, name, design):
     assert row["std_error"] == close(wanted["se"]["api00"], 1e-9)
     if wanted["degf"] == 14:
         assert (row["conf_high"] - row["estimate"]) / row["std_error"] == close(2.144787)
+
+
+@pytest.mark.local
+def test_survey_regressions(study, public):
+    answers = [found for found in read(public / "survey/answers.json") if "glm" in found["call"]]
+    assert len(answers) == 11
+    names = {
+        "svydesign(": "cluster",
+        "strata = ": "strata",
+        "weights = ": "weights",
+        "fpc = ": "fpc",
+    }
+    for wanted in answers:
+        found = {
+            o: re.search(re.escape(r) + r"~(\D\w+)", wanted["design"]) for r, o in names.items()
+        }
+        outcome = "api00" if "api00" in wanted["call"] else '"sch.wide"'
+        terms = ["ell", "meals", "mobility"]
+        if "nhanes" in wanted["id"]:
+            outcome, terms = "HI_CHOL", ["factor(race)", "agecat", "factor(RIAGENDR)"]
+        design = {option: match[1] for option, match in found.items() if match}
+        opened = study(public / wanted["file"], outcome=outcome, missing="drop", **design)
+        table = opened.fit(terms).coefficients.to_polars()
+        assert table["estimate"].to_list() == close(list(wanted["estimate"].values()), 1e-7)
+        assert table["std_error"].to_list() == close(list(wanted["se"].values()))
 
 
 def test_survey_domains(study, public):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,15 +10,20 @@ import numpy as np
 
 from cfsql.analyses import cautions
 from cfsql.analyses.question import Question
-from cfsql.builder.script import Script
-from cfsql.errors import listing
+from cfsql.builder.nodes import Array, Column, Node, Total, beneath, combine
+from cfsql.builder.script import Script, as_numbers
+from cfsql.data.units import COUNT
+from cfsql.errors import count, listing
+from cfsql.inference.bootstrap.replicates import replicate
 from cfsql.inference.estimates import Estimand, Estimate, Estimation
-from cfsql.inference.intervals import AT_BOUND, Scale, interval
+from cfsql.inference.intervals import AT_BOUND, interval, p_value
 from cfsql.inference.masses import Masses
 from cfsql.results import Result
 
 # Below this effective share of an arm, a few large weights make the variance itself uncertain.
 UNEVEN = 1 / 3
+# Past this share of failed replicates, those that remain may not speak for the rest.
+MANY_FAILED = 0.01
 
 
 class Line(NamedTuple):
@@ -26,54 +32,191 @@ class Line(NamedTuple):
     labels: dict[str, Any]
     estimand: Estimand
     masses: tuple[Masses, ...]
+    # A point of a curve may well lie at a bound, and is left out where it has no value.
+    is_point: bool = False
+    # Whether to test that it is 0.
+    is_tested: bool = False
+    needs_error: bool = True
 
 
-def estimation_of(question: Question, lines: Sequence[Line]) -> Estimation:
-    others = [node for sums in cautions.weight_sums(question).values() for node in sums]
-    others += [masses.ess for line in lines for masses in line.masses]
-    return Estimation(question.cohort, [line.estimand for line in lines], question.groups, others)
+class Answer:
+    """The estimates of some lines, and of `others`, which are wanted for their covariance."""
 
+    def __init__(
+        self, question: Question, lines: Sequence[Line], others: Sequence[Estimand] = ()
+    ) -> None:
+        self.question, self.lines = question, lines
+        self._masses = list(dict.fromkeys(masses for line in lines for masses in line.masses))
+        sums = [node for sums in cautions.weight_sums(question).values() for node in sums]
+        sums += [masses.ess for masses in self._masses]
+        shown = list(dict.fromkeys(line.estimand for line in lines))
+        wanted = list(dict.fromkeys(line.estimand for line in lines if line.needs_error))
+        self.estimation = Estimation(question.cohort, [*shown, *others], question.groups, sums)
+        self._estimates = self.estimation.estimates(wanted, question.freedom)
+        cautions.note_weights(question)
+        self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
+        self._replicates = self._bootstrap(others) if question.choices.bootstrap else {}
+        self._note_degenerate(self._withhold_errors())
 
-def answer(question: Question, lines: Sequence[Line]) -> Result:
-    cohort, setting = question.cohort, question.setting
-    estimates = estimation_of(question, lines).estimates(question.freedom)
-    cautions.note_weights(question)
-    arms = {masses.in_arm: masses for line in lines for masses in line.masses}
-    lonely = {rows: cautions.lonely_groups(question, masses) for rows, masses in arms.items()}
-    for line in lines:
-        for key in {(line.estimand, group) for m in line.masses for group in lonely[m.in_arm]}:
-            estimates[key] = estimates[key]._replace(error=math.nan)
-    _note_degenerate(question, lines, estimates)
-    shared = {"setting": setting.name, "population": setting.population}
-    labels = [line.labels | shared | {"estimator": line.masses[0].estimator} for line in lines]
-    levels = {group: cohort.levels(group) for group in question.groups}
-    sizes = {masses: cohort.rows.value(masses.ess) for line in lines for masses in line.masses}
-    records = []
-    for group, (line, own) in product(question.groups, zip(lines, labels, strict=True)):
-        found = estimates[line.estimand, group]
+    def _bootstrap(self, others: Sequence[Estimand]) -> dict[Estimand, Array]:
+        question, times = self.question, self.question.choices.bootstrap
+        assert question.units
+        guards = {e: _has_rows(self._masses) for e in others}
+        guards |= {line.estimand: _has_rows(line.masses) for line in self.lines}
+        fits = question.weighting.fitter.memory.fits.values()
+        found = replicate(question.cohort, question.units, fits, guards, times)
+        failed = 0
+        for estimand, group in product({line.estimand for line in self.lines}, question.groups):
+            estimate = self._estimates[estimand, group]
+            if not math.isnan(estimate.value):
+                values = found.values[estimand][:, group]
+                values = values[~np.isnan(values)]
+                failed = max(failed, times - len(values))
+                error = float(values.std(ddof=1)) if len(values) > 1 else math.nan
+                self._estimates[estimand, group] = estimate._replace(error=error)
+        question.notes.add(f"The bootstrap has {times:,} replicates, of which {failed:,} failed.")
+        if failed > MANY_FAILED * times:
+            question.notes.warn(
+                f"Up to {failed:,} of the {times:,} replicates of an estimate failed, as a fit "
+                "had no solution or too few people were drawn. Its interval rests on the rest, "
+                "and may be too narrow. Merge rare levels, or use fewer terms or groups."
+            )
+        if found.thinned:
+            question.notes.add(
+                f"In {count(found.thinned, 'replicate')}, a rare level had no rows or no events. "
+                "A level with no rows kept its coefficient from the full sample."
+            )
+        if found.pulled:
+            question.notes.add(
+                "To retrain the learners, the bootstrap took the analysed rows out of the database."
+            )
+        return found.values
+
+    def _withhold_errors(self) -> set[tuple[Estimand, int]]:
+        """Those that cannot be trusted. Gives the ones that have their own warning."""
+        question = self.question
+        arms = {masses.in_arm: masses for masses in self._masses}
+        lonely = {rows: cautions.lonely_groups(question, masses) for rows, masses in arms.items()}
+        wanted = dict.fromkeys(m for line in self.lines if line.needs_error for m in line.masses)
+        learned = [masses for masses in wanted if self._lacks_sandwich(masses)]
+        if learned:
+            names = " and ".join(dict.fromkeys(f"`{masses.estimator}`" for masses in learned))
+            question.notes.warn(
+                f"With a learner, {names} cannot have a valid analytic standard error, as the "
+                "learner's own error does not cancel. Use `dr`, or give `bootstrap=`."
+            )
+        explained = set()
+        for line, group in product(self.lines, question.groups):
+            key = (line.estimand, group)
+            if not line.needs_error or any(masses in learned for masses in line.masses):
+                explained.add(key)
+            if key in explained or any(group in lonely[masses.in_arm] for masses in line.masses):
+                self._estimates[key] = self._estimates[key]._replace(error=math.nan)
+        return explained
+
+    def _lacks_sandwich(self, masses: Masses) -> bool:
+        units = self.question.units
+        if not units or self._replicates or masses.estimator not in ("om", "ipw"):
+            return False
+        return any(node in units.learned for node in beneath([masses.m1]))
+
+    def has_error(self, line: Line, group: int = 0) -> bool:
+        return not math.isnan(self._estimates[line.estimand, group].error)
+
+    def covariance(self, estimands: Sequence[Estimand], group: int = 0) -> Array:
+        if not self._replicates:
+            return self.estimation.covariance(estimands, group)
+        values = np.array([self._replicates[estimand][:, group] for estimand in estimands])
+        whole = values[:, ~np.isnan(values).any(axis=0)]
+        if whole.shape[1] < 2:
+            return np.full((len(values), len(values)), np.nan)
+        return np.atleast_2d(np.cov(whole))
+
+    def freedom(self, line: Line, group: int = 0) -> float:
+        found = self._estimates[line.estimand, group]
+        is_uneven = any(
+            masses.is_weighted and self._sizes[masses][group] < UNEVEN * masses.sources[group]
+            for masses in line.masses
+        )
         freedom = found.degrees_of_freedom
-        if any(m.is_weighted and sizes[m][group] < UNEVEN * m.sources[group] for m in line.masses):
-            freedom = min(freedom, 2 * found.effective_units)
-        numbers = _numbers(found, line.estimand.scale, question.choices.confidence, freedom)
-        ess = min(float(np.nan_to_num(sizes[masses][group])) for masses in line.masses)
-        records.append(own | levels[group] | numbers | {"n": _people(line, group), "ess": ess})
-    nodes = [line.estimand.node for line in lines]
-    script = Script(
-        question.stack.recipe(),
-        cohort.rows.where,
-        labels,
-        nodes,
-        cohort.groups,
-        levels,
-        cohort.rows.totals,
-    )
-    return Result(
-        records,
-        [factor.text for factor in cohort.by],
-        question.notes,
-        script.write,
-        question.stack.engine.dialect,
-    )
+        return float(min(freedom, 2 * found.effective_units) if is_uneven else freedom)
+
+    def _labels(self, line: Line) -> dict[str, Any]:
+        setting = self.question.setting
+        shared = {"setting": setting.name, "population": setting.population}
+        return shared | {"estimator": line.masses[0].estimator} | line.labels
+
+    def record(self, line: Line, group: int = 0) -> dict[str, Any]:
+        ess = min(float(np.nan_to_num(self._sizes[masses][group])) for masses in line.masses)
+        sizes = {"n": _people(line, group), "ess": ess}
+        return self._labels(line) | self._numbers(line, group) | sizes
+
+    def _numbers(self, line: Line, group: int) -> dict[str, Any]:
+        choices = self.question.choices
+        value, error = map(float, self._estimates[line.estimand, group][:2])
+        if math.isnan(error):
+            return {} if math.isnan(value) else {"estimate": value}
+        freedom = self.freedom(line, group)
+        low, high = interval(value, error, line.estimand.scale, choices.confidence, freedom)
+        if choices.interval == "percentile":
+            ends = [(1 - choices.confidence) / 2, (1 + choices.confidence) / 2]
+            low, high = np.nanquantile(self._replicates[line.estimand][:, group], ends).tolist()
+        return {
+            "estimate": value,
+            "std_error": error,
+            "conf_low": low,
+            "conf_high": high,
+            "se_method": "bootstrap" if self._replicates else "sandwich",
+            "p_value": p_value(value, error, freedom) if line.is_tested else None,
+        }
+
+    def result(self, picture: str = "forest", kind: type[Result] = Result) -> Result:
+        question, cohort = self.question, self.question.cohort
+        records = [
+            self.record(line, group) | cohort.levels(group)
+            for group, line in product(question.groups, self.lines)
+            if not (line.is_point and math.isnan(self._estimates[line.estimand, group].value))
+        ]
+        by = [factor.text for factor in cohort.by]
+        dialect = question.stack.engine.dialect
+        return kind(records, by, question.notes, self._script(), dialect, picture)
+
+    def _script(self) -> Any:
+        question, cohort = self.question, self.question.cohort
+        nodes = [line.estimand.node for line in self.lines]
+        stored = {variable.node for variable in question.stack.catalog.variables.values()}
+        if question.units and any(
+            isinstance(node, Column) and node not in stored and node is not COUNT
+            for node in beneath(nodes)
+        ):
+            return partial(as_numbers, "The data lack the folds and the learners' predictions")
+        levels = {group: cohort.levels(group) for group in question.groups}
+        labels = [self._labels(line) for line in self.lines]
+        recipe, rows = question.stack.recipe(), cohort.rows
+        return Script(
+            recipe, rows.where, labels, nodes, cohort.groups, levels, rows.totals, COUNT
+        ).write
+
+    def _note_degenerate(self, explained: set[tuple[Estimand, int]]) -> None:
+        faults: dict[str, tuple[dict[str, None], dict[int, None]]] = {}
+        for line, group in product(self.lines, self.question.groups):
+            key = (line.estimand, group)
+            if fault := _fault(line, self._estimates[key], key in explained):
+                metrics, groups = faults.setdefault(fault, ({}, {}))
+                metrics[line.labels["metric"]] = groups[group] = None
+        for fault, (metrics, groups) in faults.items():
+            where = cautions.in_groups(self.question, list(groups))
+            self.question.notes.warn(f"An estimate of {listing(metrics)} {fault.format(where)}.")
+
+
+def answer(question: Question, lines: Sequence[Line], picture: str = "forest") -> Result:
+    return Answer(question, lines).result(picture)
+
+
+def _has_rows(masses: Sequence[Masses]) -> list[Node]:
+    """Shares that are 0 where a replicate has drawn nobody of a group's target or arm."""
+    sums = [Total(node, own.groups) for own in masses for node in (own.t, own.unscaled)]
+    return [combine("CASE WHEN x > 0 THEN 1 ELSE 0 END", x=total) for total in dict.fromkeys(sums)]
 
 
 def _people(line: Line, group: int) -> int:
@@ -82,45 +225,15 @@ def _people(line: Line, group: int) -> int:
     return sum(counts) if line.masses[0].estimator == "naive" else counts[0]
 
 
-def _numbers(found: Estimate, scale: Scale, confidence: float, freedom: float) -> dict[str, Any]:
+def _fault(line: Line, found: Estimate, is_explained: bool) -> str | None:
+    is_share = line.estimand.scale == "logit" and not line.is_point
     if math.isnan(found.value):
-        return {}
-    if math.isnan(found.error):
-        return {"estimate": found.value}
-    low, high = interval(found.value, found.error, scale, confidence, freedom)
-    return {
-        "estimate": found.value,
-        "std_error": found.error,
-        "conf_low": low,
-        "conf_high": high,
-        "se_method": "sandwich",
-    }
-
-
-def _note_degenerate(
-    question: Question, lines: Sequence[Line], estimates: dict[tuple[Estimand, int], Estimate]
-) -> None:
-    faults: dict[str, tuple[dict[str, None], dict[int, None]]] = {}
-    for line in lines:
-        for group in question.groups:
-            value, error, *_ = estimates[line.estimand, group]
-            is_share = line.estimand.scale == "logit"
-            if math.isnan(value):
-                fault = (
-                    "is NULL{}: it divides by a mass or risk that is 0 or less, as with no events"
-                )
-            elif math.isnan(error):
-                fault = (
-                    "has no standard error{}, as its outcomes come from one person or one cluster"
-                )
-            elif is_share and not -AT_BOUND < value < 1 + AT_BOUND:
-                fault = "lies outside [0, 1]{}, as weights or a linear model can make it"
-            elif is_share and not AT_BOUND < value < 1 - AT_BOUND:
-                fault = "is at 0 or 1{}, where its interval understates the uncertainty"
-            else:
-                continue
-            metrics, groups = faults.setdefault(fault, ({}, {}))
-            metrics[line.labels["metric"]] = groups[group] = None
-    for fault, (metrics, groups) in faults.items():
-        where = cautions.in_groups(question, list(groups))
-        question.notes.warn(f"An estimate of {listing(metrics)} {fault.format(where)}.")
+        fault = "is NULL{}: it has no finite value, as with no events or a mass of 0 or less"
+        return None if line.is_point else fault
+    if math.isnan(found.error) and not is_explained:
+        return "has no standard error{}, as its outcomes come from one person or one cluster"
+    if is_share and not -AT_BOUND < found.value < 1 + AT_BOUND:
+        return "lies outside [0, 1]{}, as weights or a linear model can make it"
+    if is_share and not AT_BOUND < found.value < 1 - AT_BOUND:
+        return "is at 0 or 1{}, where its interval understates the uncertainty"
+    return None

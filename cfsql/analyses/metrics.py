@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 from sqlglot import exp
 
+from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.options import several
+from cfsql.analyses.question import Question, Scored
 from cfsql.builder.formulas import Formula, formula
 from cfsql.builder.nodes import ONE, ZERO, Key, Node, Partner, Running, apply, bind, combine, number
 from cfsql.data import expressions
-from cfsql.data.variables import Variable
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.intervals import Scale
@@ -48,7 +48,11 @@ def _names(source: Formula) -> set[str]:
 
 
 def has_threshold(metric: str | Formula) -> bool:
-    return isinstance(metric, str) and "threshold" in _names(formula(f"metrics/{metric}", metric))
+    return (
+        metric in METRICS
+        and isinstance(metric, str)
+        and "threshold" in _names(formula(f"metrics/{metric}", metric))
+    )
 
 
 def read_metrics(given: object) -> dict[str, str | Formula]:
@@ -56,14 +60,16 @@ def read_metrics(given: object) -> dict[str, str | Formula]:
     metrics: dict[str, str | Formula] = {}
     for item in several("metrics", given):
         for name, text in item.items() if isinstance(item, Mapping) else [(item, item)]:
-            is_built_in = isinstance(text, str) and text in METRICS
+            is_built_in = isinstance(text, str) and text in (*METRICS, *FITTED)
             metrics[str(name)] = text if is_built_in else _loss(text)
     return metrics
 
 
 def _loss(text: object) -> Formula:
     if not isinstance(text, str) or text.isidentifier():
-        raise SpecificationError(f"There is no metric {text!r}. {suggestion(text, METRICS)}")
+        raise SpecificationError(
+            f"There is no metric {text!r}. {suggestion(text, [*METRICS, *FITTED])}"
+        )
     tree = expressions.spelled(text, ("y", "g"))
     is_text = any(found.is_string for found in tree.find_all(exp.Literal))
     if is_text or not set() < expressions.columns_of(text, ("y", "g")) <= {"y", "g"}:
@@ -99,15 +105,17 @@ def _partner(name: str, columns: Mapping[str, Node]) -> Node:
 class Performance:
     """The metrics of one prediction in one pseudo-population."""
 
+    question: Question
     masses: Masses
-    score: Variable
-    normalized: bool
+    score: Scored
 
     @property
     def g(self) -> Node:
-        return self.score.node
+        return self.score.g
 
     def estimand(self, metric: str | Formula, threshold: float | None) -> Estimand:
+        if isinstance(metric, str) and metric in FITTED:
+            return Calibration(self.question, self.masses, self.score).metric(metric)
         if not self.masses.expectations.outcome.is_binary:
             return Estimand(self._continuous(metric), "log" if metric == "oe_ratio" else "linear")
         if isinstance(metric, Formula):
@@ -116,9 +124,7 @@ class Performance:
         scale, needs = METRICS[metric]
         mean = mean_of(self.masses)
         shares = {"cases": mean, "non-cases": combine("1 - mean", mean=mean)}
-        # A risk of 0.3 that was stored in 32 bits is not above a threshold of 0.3.
-        cut = np.float32(threshold or 0) if self.score.is_single else threshold or 0
-        node = self._binary(metric, threshold=number(cut))
+        node = self._binary(metric, threshold=number(self.score.as_stored(threshold or 0)))
         return Estimand(node, scale, shares=tuple(shares[need] for need in needs))
 
     def _binary(self, metric: str, **given: Node) -> Node:
@@ -155,7 +161,7 @@ class Performance:
     def _r_squared(self) -> Node:
         # An origin within the outcome's range keeps a large mean from costing digits.
         outcome = self.masses.expectations.outcome
-        origin = number((outcome.low + outcome.high) / 2 if self.normalized else 0)
+        origin = number((outcome.low + outcome.high) / 2 if self.question.choices.normalize else 0)
         mse = self._squared_error(self.g)
         values = {"squares": self._squared_error(origin), "mean": mean_of(self.masses)}
         return apply("metrics/scaled_brier", "r_squared", origin=origin, mse=mse, **values)

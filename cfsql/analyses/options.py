@@ -1,16 +1,18 @@
 """The options that the verbs share, checked."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any, TypedDict
 
 import numpy as np
 
 from cfsql.errors import SpecificationError, require_choice, suggestion
 from cfsql.inference.masses import ESTIMATORS
+from cfsql.inference.targeting import TARGETED
 from cfsql.results import COLUMNS
 
+MOST_REPLICATES = 100_000
 _MOST_COMPARED = 1_000  # so that a column given by mistake is refused quickly
 
 
@@ -18,13 +20,16 @@ class Options(TypedDict, total=False):
     """The keyword arguments of every verb.
 
     Attributes:
-        estimator: "naive", "om", "ipw" or "dr" (the default), or a list of those.
+        estimator: "naive", "om", "ipw" or "dr" (the default), or a list of those. Means and effects
+            also take "tmle", "wreg" and "bang_robins".
         setting: "transport" (the default with a trial), "observational" or "joint".
         population: "target" (the default), "all", "trial" or "treated".
         by: One or more columns or expressions, for an estimate in each subgroup.
         normalize: Whether to scale the weights to add up to the target. True by default.
         trim: Cap the weights at this multiple of their mean.
         trim_quantile: Cap the weights at this quantile.
+        bootstrap: A number of replicates, whose spread then gives the standard errors.
+        interval: With `bootstrap`, "wald" (the default) or "percentile".
         confidence: The level of the intervals. 0.95 by default.
     """
 
@@ -35,6 +40,8 @@ class Options(TypedDict, total=False):
     normalize: bool
     trim: float | None
     trim_quantile: float | None
+    bootstrap: int | None
+    interval: str | None
     confidence: float
 
 
@@ -47,7 +54,23 @@ class Choices:
     normalize: bool
     trim: float | None
     trim_quantile: float | None
+    bootstrap: int
+    interval: str
     confidence: float
+    names_estimator: bool
+
+    def of_fit(self, estimator: str, by: list[str], is_shared: bool = False) -> "Choices":
+        """The options of one fit. `is_shared` says that they also serve something else."""
+        if not is_shared:
+            _trims(self.trim, self.trim_quantile, [estimator])
+        return replace(self, estimators=[estimator], by=by)
+
+    def refuse_targeted(self, verb: str) -> None:
+        for estimator in filter(TARGETED.__contains__, self.estimators):
+            raise SpecificationError(
+                f"`{estimator}` targets a mean, so it serves `mean` and `effect`, and not "
+                f"`{verb}`. Use `dr`."
+            )
 
 
 def several(option: str, value: object) -> list[Any]:
@@ -93,10 +116,36 @@ def read_options(given: Options) -> Choices:
         _by(given.get("by")),
         bool(normalize),
         *_trims(given.get("trim"), given.get("trim_quantile"), estimators),
+        *_bootstrap(given.get("bootstrap"), given.get("interval")),
         checked_number(
             "confidence", given.get("confidence", 0.95), "in (0, 1)", lambda x: 0 < x < 1
         ),
+        "estimator" in given,
     )
+
+
+def whole_number(option: str, value: object, least: int, most: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise SpecificationError(
+            f"`{option}` must be a whole number from {least} to {most:,}, and not {value!r}."
+        )
+    return int(value)
+
+
+def _bootstrap(replicates: object, interval: str | None) -> tuple[int, str]:
+    if interval is not None:
+        require_choice("interval", interval, ("wald", "percentile"))
+    if replicates is not None:
+        return whole_number("bootstrap", replicates, 2, MOST_REPLICATES), interval or "wald"
+    if interval == "percentile":
+        raise SpecificationError(
+            "`interval='percentile'` needs replicates, as in `bootstrap=1000`."
+        )
+    return 0, "wald"
 
 
 def _by(given: object) -> list[str]:
@@ -124,7 +173,11 @@ def _trims(
         trim = checked_number("trim", trim, wanted, lambda x: 1 < x < np.inf)
     if quantile is not None:
         quantile = checked_number("trim_quantile", quantile, "in [0.5, 1)", lambda x: 0.5 <= x < 1)
-    if (trim or quantile) and not {"ipw", "dr"} & set(estimators):
-        option = "trim" if trim else "trim_quantile"
-        raise SpecificationError(f"`{option}` caps weights, which only `ipw` and `dr` use.")
+    option = "trim" if trim else "trim_quantile"
+    if (trim or quantile) and set(estimators) <= {"naive", "om"}:
+        raise SpecificationError(f"`{option}` caps weights, which `naive` and `om` do not use.")
+    if (trim or quantile) and "bang_robins" in estimators:
+        raise SpecificationError(
+            f"`{option}` caps weights, and `bang_robins` has them as a covariate. Use `tmle`."
+        )
     return trim, quantile

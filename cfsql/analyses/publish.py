@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 from sqlglot import exp
 
-from cfsql.analyses import verbs
+from cfsql.analyses import effects
 from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.options import Choices
 from cfsql.analyses.question import Arm, Question
@@ -128,7 +128,9 @@ def _estimates(results: Sequence[Result]) -> pl.DataFrame:
     ]
     joined = pl.concat(tables, how="diagonal")
     rounded = pl.col("estimate", "conf_low").round_sig_figs(9)
-    labels = pl.exclude("question", "estimate", "std_error", "conf_low", "conf_high", "ess")
+    labels = pl.exclude(
+        "question", "estimate", "std_error", "conf_low", "conf_high", "ess", "p_value"
+    )
     return joined.filter(pl.struct(labels, rounded).is_first_distinct())
 
 
@@ -143,7 +145,7 @@ def publish(specification: Specification, schema: object, choices: Choices) -> R
     engine = specification.stack.engine
     shelf = Shelf(engine, schema)
     question, arms = _question(specification, choices)
-    lines: list[Line] = verbs.effect_lines(question, arms[1:], arms[0])
+    lines: list[Line] = effects.effect_lines(question, arms[1:], arms[0])
     result = answer(question, lines)
     asked = [Asked("publish", [choices], result), *specification.history]
     columns = _columns(question, arms)
@@ -163,7 +165,7 @@ def publish(specification: Specification, schema: object, choices: Choices) -> R
         ),
     }
     frames = {
-        "estimates": _estimates([a.result for a in asked]),
+        "estimates": _estimates([a.result for a in asked if isinstance(a.result, Result)]),
         "manifest": pl.DataFrame([manifest]),
     }
     oldest = pl.CompatLevel.oldest()

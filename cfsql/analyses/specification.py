@@ -8,15 +8,18 @@ from typing import NamedTuple
 from cfsql.builder.nodes import Node
 from cfsql.data import expressions
 from cfsql.data.catalog import Catalog
-from cfsql.data.cohort import MISSING_RULES
+from cfsql.data.cohort import MISSING_RULES, Cohort
 from cfsql.data.samples import OBSERVATIONAL, TRIAL, Input
 from cfsql.data.stack import Roles, Stack
 from cfsql.data.terms import Term, parse_terms
+from cfsql.data.units import Units
+from cfsql.data.variables import Variable
 from cfsql.engines.base import Engine
 from cfsql.engines.rows import Rows
 from cfsql.errors import SpecificationError, require_choice
 from cfsql.nuisance.fitter import Memory
 from cfsql.nuisance.models import Model, read_model
+from cfsql.prediction.model import Model as Predictor
 from cfsql.results import Result
 
 _SAMPLE_NAMES = {"trial": TRIAL, "observational": OBSERVATIONAL}
@@ -25,7 +28,7 @@ _SAMPLE_NAMES = {"trial": TRIAL, "observational": OBSERVATIONAL}
 class Asked(NamedTuple):
     verb: str
     arguments: Sequence[object]
-    result: Result
+    result: Result | Predictor
 
 
 @dataclass
@@ -42,6 +45,17 @@ class Specification:
     history: list[Asked] = field(default_factory=list)
     rows: dict[Node, Rows] = field(default_factory=dict)
     memories: dict[Rows, Memory] = field(default_factory=dict)
+    _units: dict[object, Units] = field(default_factory=dict)
+
+    def units(self, cohort: Cohort, variables: Sequence[Variable], held_out: int) -> Units:
+        """The latest numbering is kept, with what learners have predicted for it."""
+        key = (self.stack.table, cohort.rows.where, frozenset(variables), held_out)
+        if key not in self._units:
+            while self._units:
+                self._units.popitem()[1].close()
+            self._units[key] = Units(cohort, variables, held_out)
+        self._units[key].lead(cohort.rows)
+        return self._units[key]
 
     def release(self) -> None:
         """Free what a question kept that is as long as the data. Fits and totals stay."""

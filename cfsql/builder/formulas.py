@@ -86,6 +86,7 @@ class Formula:
         if isinstance(node, exp.Literal) and node.is_number:
             # Beside a double, a whole number is read as one. Anything else might be a DECIMAL.
             beside = isinstance(node.parent, exp.Binary | exp.Nullif | exp.Coalesce | exp.Case)
+            beside |= isinstance(node.find_ancestor(exp.Func), exp.Greatest | exp.Least)
             if not (beside and node.is_int):
                 return exp.var(double(float(node.this), dialect))
         return node

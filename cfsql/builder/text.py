@@ -56,8 +56,8 @@ def distinct(query: str, columns: Sequence[str], limit: int) -> str:
     return f"SELECT {listed} FROM ({query}) AS summed GROUP BY GROUPING SETS ({sets}) LIMIT {limit}"
 
 
-def rows_of(table: str) -> str:
-    return f"SELECT * FROM {table}"
+def rows_of(table: str, condition: str = "") -> str:
+    return f"SELECT * FROM {table}{f' WHERE {condition}' if condition else ''}"
 
 
 def bucket(column: str, edges: Sequence[float], dialect: str, first: int = 0) -> str:

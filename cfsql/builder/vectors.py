@@ -46,6 +46,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     exp.Abs: np.abs,
     exp.Exp: np.exp,
     exp.Ln: np.log,
+    exp.Greatest: np.maximum,
+    exp.Least: np.minimum,
     exp.Floor: np.floor,
     exp.Ceil: np.ceil,
     exp.Coalesce: _coalesce,

@@ -88,6 +88,14 @@ class Catalog:
         declared = any(name in one.table.origin.categorical for one, name in columns)
         return self.kind(text) == "text" or declared
 
+    def own_kind(self, text: str) -> Kind:
+        """Its kind as it is stored, if that is the same in every input."""
+        kinds = self._own_kinds(text, self.written(text))
+        if len(set(kinds.values())) > 1:
+            having = {one: k for one, k in kinds.items() if one.has_values(self.written(text)[one])}
+            return variables.common_kind(text, having or kinds)
+        return next(iter(kinds.values()))
+
     def is_text(self, text: str) -> bool:
         return "text" in self._own_kinds(text, self.written(text)).values()
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 from cfsql.builder.nodes import (
@@ -96,6 +97,16 @@ class Cohort:
         self.groups = key_of(by, [part for _, _, part in self._census])
         self._require_rows()
 
+    def within(self, condition: Node, by: Sequence[Factor]) -> "Cohort":
+        """Some of the rows, which have been checked already."""
+        part = copy(self)
+        part.rows = open_rows(self.stack.engine, self.rows.table, both(self.rows.where, condition))
+        part.by = list(by)
+        part._census = part._take_census()
+        part.groups = key_of(by, [codes for _, _, codes in part._census])
+        part._require_rows()
+        return part
+
     def _require_columns(self) -> None:
         for variable, samples in self._needs.samples.items():
             for source in (self.stack.samples[sample] for sample in samples):
@@ -170,7 +181,7 @@ class Cohort:
     def _require_rows(self) -> None:
         for sample in self.design.samples:
             if not self.people([sample]):
-                part = "rows" if self.stack.test is None else "test rows"
+                part = f"{self.stack.side or ''} rows".strip()
                 raise DataError(
                     f"The {self.stack.label(sample)} sample has 0 {part} to analyse. Check its "
                     "data, and any `where`, `source`, `split`, `missing` or weights of 0."

@@ -61,9 +61,10 @@ class Design:
         self._check()
         self.w, self.f = self._column("weights"), self._column("frequency")
         in_samples = TRUE if set(samples) == set(stack.samples) else is_in(SAMPLE, samples)
-        test = TRUE if stack.test is None else combine("d = 1", d=stack.test.node)
+        flag = "d = 1" if stack.side == "test" else "d = 0"
+        test = TRUE if stack.test is None else combine(flag, d=stack.test.node)
         # The frame is what was sampled; the domain is the part of it that is analysed. A split
-        # of clusters may leave a stratum just one, so there the training rows stay in the frame.
+        # of clusters may leave a stratum just one, so there the other side stays in the frame.
         split_is_domain = any(self.has("strata", s) and self.has("cluster", s) for s in samples)
         self.frame = both(in_samples, _positive(self.f), TRUE if split_is_domain else test)
         self.domain = both(self.frame, self._kept, test, _positive(self.w))

@@ -153,14 +153,14 @@ def open_inputs(engines: Connections, given: Mapping[str, object], stacked: bool
     inputs = []
     for role, data in given.items():
         source = data if isinstance(data, Source) else Source(data)
-        table = _table(engines, source)
+        table = open_table(engines, source)
         if table.engine is not engines.engine:
             table = Transferred(engines.engine, table)
         inputs.append(Input(role, source, table, samples[role]))
     return inputs
 
 
-def _table(engines: Connections, source: Source) -> Table:
+def open_table(engines: Connections, source: Source) -> Table:
     data, engine = source.data, engines.reader
     name = os.fspath(data).lower() if isinstance(data, str | os.PathLike) else ""
     if re.match(r"[\w+]+://", name):  # not repeated in the message, as it may hold a password

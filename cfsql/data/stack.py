@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from sqlglot import exp
@@ -26,6 +27,8 @@ DESIGN_COLUMNS = {
     "strata": "stratum",
     "cluster": "cluster_id",
 }
+# Which rows of a split a question sees. None is all of them.
+Side = Literal["training", "test"] | None
 CHANGED = "The data have changed since this study first read them. Open a new study."
 
 
@@ -75,13 +78,14 @@ class Stack:
         )
         return bool(own == other)
 
-    def begin(self, texts: Iterable[str], test_rows: bool) -> None:
+    def begin(self, texts: Iterable[str], side: Side, numbered: bool = False) -> None:
         """Start a question: forget what a failed one asked for, and open this one's columns."""
         catalog, roles = self.catalog, self.roles
         catalog.variables = {k: v for k, v in catalog.variables.items() if v in self._taken}
         own = [roles.outcome, roles.treatment, roles.source, roles.id, roles.split]
         own += [text for one in self.inputs for text in one.design.values()]
-        hashed = test_rows and isinstance(roles.split, float)
+        self.side = side if roles.split is not None else None
+        hashed = bool(side) and isinstance(roles.split, float)
         catalog.open(
             [*texts, *(text for text in own if isinstance(text, str)), *roles.covariates],
             everything=hashed and any(split.needs_contents(one, roles.id) for one in self.inputs),
@@ -97,7 +101,16 @@ class Stack:
         if roles.treatment is not None:
             catalog.require_clear(roles.treatment)
             self.treatment = catalog.factor(roles.treatment, "a")
-        self.test = catalog.keep("d", self._test) if test_rows and roles.split is not None else None
+        self.test = catalog.keep("d", self._test) if self.side else None
+        self.identifier = catalog.keep("id", self._id) if numbered and roles.id else None
+
+    @property
+    def design_names(self) -> set[str]:
+        return {variable.name for variable in self.design.values()}
+
+    def _id(self) -> Variable:
+        assert self.roles.id
+        return self.catalog.labels(self.roles.id, "id", self.catalog.written(self.roles.id), True)
 
     def _flag(self, text: str, name: str) -> Variable:
         return self.catalog.numbers(text, name, self.catalog.written(text), yes_or_no=True)

@@ -1,11 +1,12 @@
 """Checks of the values that have a meaning of their own: outcomes and probabilities."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cfsql.builder.nodes import Node, combine, number
+from cfsql.builder.nodes import Node, apply, combine, number
 from cfsql.data.cohort import Cohort
-from cfsql.data.variables import UNKNOWN, Variable
+from cfsql.data.variables import UNKNOWN
 from cfsql.engines.rows import COUNT_IF, MAX, MIN
 from cfsql.errors import DataError, count
 
@@ -51,8 +52,7 @@ class Probabilities(NamedTuple):
     highest: float
 
 
-def check_probability(cohort: Cohort, variable: Variable, what: str) -> Probabilities:
-    g = variable.node
+def check_probability(cohort: Cohort, g: Node, where: Node, text: str, what: str) -> Probabilities:
     inside = combine("CASE WHEN g > 0 AND g < 1 THEN g ELSE 0.5 END", g=g)
     measures = [
         (COUNT_IF, combine("g < 0 OR g > 1", g=g)),
@@ -60,12 +60,18 @@ def check_probability(cohort: Cohort, variable: Variable, what: str) -> Probabil
         (MIN, inside),
         (MAX, inside),
     ]
-    ((outside, certain, low, high),) = cohort.rows.aggregate(
-        measures, where=cohort.is_usable(variable)
-    )
+    ((outside, certain, low, high),) = cohort.rows.aggregate(measures, where=where)
     if outside:
         raise DataError(
-            f"`{variable.text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. "
-            f"Rescale it with an expression, such as `{_written(variable.text)} / 100`."
+            f"`{text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. "
+            f"Rescale it with an expression, such as `{_written(text)} / 100`."
         )
     return Probabilities(certain, low, high)
+
+
+def log_odds(g: Node, found: Probabilities) -> Node:
+    """Risks of exactly 0 and 1 lie just past all the others."""
+    low, high = (math.log(risk / (1 - risk)) for risk in (found.lowest, found.highest))
+    return apply(
+        "models/log_odds", "log_odds", g=g, lowest=number(low - 1), highest=number(high + 1)
+    )

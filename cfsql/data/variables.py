@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sqlglot import exp
@@ -68,6 +69,13 @@ class Factor(Variable):
 
     def level(self, code: int) -> Any:
         return [*self.known_levels, None][code]
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {level: code for code, level in enumerate([*self.known_levels, None])}
+
+    def code(self, level: object) -> int:
+        return self._codes.get(level, UNKNOWN)
 
     def stored(self) -> Tree:
         value = exp.column(self.name)

@@ -53,6 +53,10 @@ class Engine(ABC):
     row_id = "ROW_NUMBER() OVER ()"
     # From this many rows on, a fit in SQL gains by starting from a subsample.
     rows_for_pilot = 0
+    # Whether `scored` can run a Python function where the rows are.
+    runs_python = False
+    # Whether a materialised relation still reads those that it was made from.
+    views_need_their_sources = False
 
     def __init__(self) -> None:
         self._prefix = f"cfsql_{secrets.token_hex(4)}"
@@ -92,8 +96,17 @@ class Engine(ABC):
         self._load(name, frame)
         return name
 
+    def new_column(self) -> str:
+        """A name that no column of this study has had."""
+        self._made += 1
+        return f"scored_{self._made}"
+
+    @abstractmethod
     def arrow(self, sql: str) -> pa.Table:
-        """The rows of a query, from an engine whose rows may leave it."""
+        """The rows of a query, in this process."""
+
+    def scored(self, sql: str, scorer: Callable[[Any], Any]) -> str:
+        """A relation of `row_id` and `value`: a function of a query's other columns."""
         raise NotImplementedError
 
     def schema_names(self, schema: str) -> tuple[str, str]:

@@ -10,6 +10,10 @@ from cfsql.engines.duck import DuckDB
 from cfsql.errors import SpecificationError
 
 
+def is_uri(con: object) -> bool:
+    return isinstance(con, str) and con.startswith(("postgresql://", "postgres://"))
+
+
 class Connections:
     """The engines of one study.
 
@@ -20,17 +24,18 @@ class Connections:
     """
 
     def __init__(self, con: object, memory_limit: str | None, stream: bool) -> None:
-        is_uri = isinstance(con, str) and con.startswith(("postgresql://", "postgres://"))
-        if stream and not is_uri:
+        if stream and not is_uri(con):
             raise SpecificationError("`stream` copies rows out of PostgreSQL, and needs its `con`.")
-        is_ours = con is None or stream or (isinstance(con, str | os.PathLike) and not is_uri)
+        is_ours = con is None or stream or (isinstance(con, str | os.PathLike) and not is_uri(con))
         if memory_limit is not None and not is_ours:
             raise SpecificationError(
                 "`memory_limit` is for a DuckDB that cfsql opens. Set the limit on your connection."
             )
         self.database = None
         if con is not None:
-            self.database = _postgres(str(con), stream) if is_uri else _other(con, memory_limit)
+            self.database = (
+                _postgres(str(con), stream) if is_uri(con) else _other(con, memory_limit)
+            )
         if isinstance(self.database, DuckDB):
             self.reader = self.database
         else:

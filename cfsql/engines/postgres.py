@@ -123,7 +123,6 @@ class Postgres(Engine):
                 copy.write(buffer.getbuffer())
 
     def arrow(self, sql: str) -> pa.Table:
-        """The rows of a query. Only `stream=True` asks for these."""
         kinds = self.kinds(sql)
         buffer = io.BytesIO()
         command = f"COPY ({sql}) TO STDOUT (FORMAT csv, HEADER)".encode()

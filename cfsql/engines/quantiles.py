@@ -4,8 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cfsql.builder.nodes import ONE, Array, Key, Node, Running, Total, apply, number, only
+from cfsql.builder.formulas import formula
+from cfsql.builder.nodes import ONE, Array, Key, Least, Node, Running, apply, number, only
 from cfsql.engines.rows import MIN, Rows
+
+_FILE = "order/quantiles"
+
+
+def _values(x: Node, people: Node, key: Key, share: float) -> dict[str, Node]:
+    upto = Running("upto", people, x, key)
+    return {"upto": upto, "people": people, "x": x, "grp": key, "share": number(share)}
+
+
+def quantile(x: Node, people: Node, key: Key, share: float) -> Node:
+    """As a formula, for a bootstrap replicate."""
+    values = _values(x, people, key, share)
+    sides = {side: Least(apply(_FILE, side, **values), key) for side in ("lower", "upper")}
+    return apply(_FILE, "quantile", place=apply(_FILE, "place", **values), **sides)
+
+
+def distinct_knots(found: Array) -> list[float]:
+    """Tied quantiles count once."""
+    knots: list[float] = found[np.diff(found, prepend=-np.inf) > 1e-9 * np.ptp(found)].tolist()
+    return knots
 
 
 def quantiles(
@@ -13,24 +34,19 @@ def quantiles(
 ) -> Array:
     """An array of parts x shares, interpolated between neighbours, and 0 for an empty part."""
     plain = f is ONE and rows.engine.has_percentiles
-    people = only(where, f)
+    each = [_values(only(where, x), only(where, f), key, share) for share in shares]
     if plain:
-        measures = [(f"PERCENTILE_CONT({q!r}) WITHIN GROUP (ORDER BY {{}})", x) for q in shares]
+        measures = [(f"PERCENTILE_CONT(ARRAY{list(shares)}) WITHIN GROUP (ORDER BY {{}})", x)]
     else:
-        x = only(where, x)
-        values = {"upto": Running("upto", people, x, key), "people": people, "x": x, "grp": key}
-        measures = [
-            (MIN, apply("order/quantiles", side, share=number(share), **values))
-            for side in ("lower", "upper")
-            for share in shares
-        ]
-    found = np.zeros((len(key.parts), len(measures)))
+        measures = [(MIN, apply(_FILE, side, **v)) for side in ("lower", "upper") for v in each]
+    found = np.zeros((len(key.parts), len(shares) * (1 if plain else 2)))
     position = {part: index for index, part in enumerate(key.parts)}
     for row in rows.aggregate(measures, key.codes, where):
-        found[position[row[: len(key.codes)]]] = row[len(key.codes) :]
+        found[position[row[: len(key.codes)]]] = row[-1] if plain else row[len(key.codes) :]
     if plain:
         return found
     lower, upper = np.hsplit(found, 2)
-    place = np.outer(rows.value(Total(people, key)) - 1, shares)
-    interpolated: Array = lower + (place - np.floor(place)) * (upper - lower)
+    place = np.transpose([rows.value(apply(_FILE, "place", **values)) for values in each])
+    sides = {"lower": lower, "upper": upper, "place": place}
+    interpolated: Array = formula(_FILE, "quantile").function(sides)
     return interpolated

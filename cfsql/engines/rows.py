@@ -69,6 +69,10 @@ class Rows:
             outputs, self.table, both(self.where, where), self.engine.dialect, self._known
         )
 
+    def substitute(self, node: Node, other: Node) -> None:
+        """Let `other`, whose totals and running sums are known by then, stand for a node."""
+        self._known[node] = other
+
     @contextmanager
     def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
         """As `select`, for a query that is run within the block."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -42,6 +43,8 @@ class Spark(Engine):
     has_transactions = False
     row_id = "MONOTONICALLY_INCREASING_ID()"
     rows_for_pilot = 3_000_000
+    runs_python = True
+    views_need_their_sources = True
 
     def __init__(self, session: SparkSession) -> None:
         super().__init__()
@@ -84,6 +87,27 @@ class Spark(Engine):
     def _load(self, name: str, frame: pa.Table) -> None:
         with self._translated():
             self._session.createDataFrame(frame).createTempView(name)
+
+    def arrow(self, sql: str) -> pa.Table:
+        with self._translated():
+            return self._session.sql(sql).toArrow()
+
+    def scored(self, sql: str, scorer: Callable[[Any], Any]) -> str:
+        cloudpickle.register_pickle_by_value(sys.modules[scorer.__module__])  # type: ignore[no-untyped-call]
+
+        def of_partition(batches: Any) -> Iterator[pa.RecordBatch]:
+            for batch in filter(len, batches):
+                matrix = np.array(
+                    [c.to_numpy(zero_copy_only=False) for c in batch.columns[1:]], float
+                )
+                yield pa.record_batch([batch[0], scorer(matrix)], names=["row_id", "value"])
+
+        name = self._new_name("scores")
+        with self._translated():
+            # Numbering leaves all rows in one partition.
+            rows = self._session.sql(sql).repartition("row_id")
+            rows.mapInArrow(of_partition, "row_id BIGINT, value DOUBLE").createTempView(name)
+        return name
 
     def _drop(self, name: str) -> None:
         with suppress(EngineError), self._translated():  # it goes with its session

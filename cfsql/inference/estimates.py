@@ -12,7 +12,7 @@ from cfsql.builder.slopes import compute, slopes_of
 from cfsql.data.cohort import Cohort
 from cfsql.inference.influence import Influence
 from cfsql.inference.intervals import AT_BOUND, Scale
-from cfsql.inference.variance import design_variance
+from cfsql.inference.variance import design_covariance, design_variance
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,26 @@ class Estimation:
         ]
         return [add(times(number(slope[g]), z[g]) for slope, z in terms) for g in groups]
 
-    def estimates(self, freedom: dict[int, float]) -> dict[tuple[Estimand, int], Estimate]:
+    def covariance(self, estimands: Sequence[Estimand], group: int) -> Array:
+        return design_covariance(self.cohort, [self.influence_values(e)[group] for e in estimands])
+
+    def estimates(
+        self, estimands: Sequence[Estimand], freedom: dict[int, float]
+    ) -> dict[tuple[Estimand, int], Estimate]:
         progress.step("computing standard errors")
         # Group by group, so that a contrast shares a query with its sides.
         influences = {
             (estimand, group): z
             for group in self.groups
-            for estimand in self.estimands
+            for estimand in estimands
             if (z := self.influence_values(estimand).get(group)) is not None
         }
         spread = design_variance(self.cohort, list(influences.values()), freedom)
-        found = {(e, g): Estimate(*[np.nan] * 4) for e in self.values for g in self.groups}
+        found = {
+            (estimand, group): Estimate(values[group], np.nan, np.inf, np.inf)
+            for estimand, values in self.values.items()
+            for group in self.groups
+        }
         for (estimand, group), variance, *sizes in zip(influences, *spread, strict=True):
             found[estimand, group] = Estimate(self.values[estimand][group], variance**0.5, *sizes)
         return found

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from cfsql.builder.nodes import Key, Node, apply, only
+from cfsql.builder.nodes import Key, Node, apply, either, only
 from cfsql.inference.outcomes import Expectations
+from cfsql.inference.targeting import TARGETED
 
 # Each estimator's file in sql/masses. The naive one weights its own rows by their case weights.
-ESTIMATORS = {"naive": "ipw", "om": "om", "ipw": "ipw", "dr": "dr"}
+ESTIMATORS = {"naive": "ipw", "om": "om", "ipw": "ipw", "dr": "dr", **dict.fromkeys(TARGETED, "om")}
 
 
 @dataclass(eq=False)
@@ -26,6 +27,8 @@ class Masses:
     # In each group: the people analysed, and those of them whose outcomes are used.
     people: Counter[int]
     sources: Counter[int]
+    # The outcome model, where the estimator has changed it.
+    targeted: Node | None = None
 
     @property
     def is_weighted(self) -> bool:
@@ -36,24 +39,46 @@ class Masses:
     def y(self) -> Node:
         return self.expectations.outcome.node
 
+    @property
+    def file(self) -> str:
+        """Where the source is the target, a doubly robust estimator's outcome model cancels."""
+        cancels = self.estimator != "om" and self.r is self.t
+        return "ipw" if cancels else ESTIMATORS[self.estimator]
+
+    @property
+    def total(self) -> Node:
+        """The mass of cases and non-cases together."""
+        return self.r if self.file == "ipw" else self.t
+
+    @property
+    def rows(self) -> Node:
+        """Those that have any mass."""
+        target = self.expectations.weighting.target.where
+        return {"ipw": self.in_arm, "om": target, "dr": either(target, self.in_arm)}[self.file]
+
+    @property
+    def size(self) -> int:
+        """About how many they are."""
+        return (self.sources if self.file == "ipw" else self.people).total()
+
+    def _mu(self) -> Node:
+        return self.targeted or self.expectations.mu
+
     @cached_property
     def m1(self) -> Node:
-        return self._mass("m1", self.y, lambda: self.expectations.mu)
+        return self._mass("m1", self.y, self._mu)
 
     @cached_property
     def m0(self) -> Node:
-        return self._mass("m0", self.y, lambda: self.expectations.mu)
+        return self._mass("m0", self.y, self._mu)
 
     def of_value(self, value: Node, expected: Callable[[], Node]) -> Node:
         """The mass of any value of the outcome, such as a loss. It takes the place of m1."""
         return self._mass("m1", only(self.in_arm, value), expected)
 
     def _mass(self, name: str, value: Node, expected: Callable[[], Node]) -> Node:
-        file = ESTIMATORS[self.estimator]
-        if file == "dr" and self.r is self.t:  # the outcome model would cancel
-            file = "ipw"
-        model = {} if file == "ipw" else {"mu": expected()}
-        return apply(f"masses/{file}", name, t=self.t, r=self.r, y=value, **model)
+        model = {} if self.file == "ipw" else {"mu": expected()}
+        return apply(f"masses/{self.file}", name, t=self.t, r=self.r, y=value, **model)
 
     @cached_property
     def ess(self) -> Node:

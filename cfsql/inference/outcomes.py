@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from cfsql.builder.nodes import Node, apply, only
 from cfsql.data.terms import Term
@@ -11,6 +12,15 @@ from cfsql.inference.weights import Weighting
 from cfsql.nuisance.fitter import Prediction, Task
 from cfsql.nuisance.known import known_value
 from cfsql.nuisance.models import GLM, Known, Model
+
+
+def family_of(model: object, outcome: Outcome, text: str) -> str:
+    family = "binomial" if outcome.is_binary else "gaussian"
+    if isinstance(model, GLM) and model.family:
+        family = model.family
+    if family == "binomial" and not 0 <= outcome.low <= outcome.high <= 1:
+        raise SpecificationError(f"`family='binomial'` needs `{text}` to lie within [0, 1].")
+    return family
 
 
 @dataclass
@@ -23,17 +33,19 @@ class Expectations:
 
     @cached_property
     def _prediction(self) -> Prediction:
-        given, outcome = self.model.given, self.outcome
-        if isinstance(given, Known):
-            mu = known_value(self.weighting.cohort, self.model, self.arm, outcome.is_binary)
+        if isinstance(self.model.given, Known):
+            mu = known_value(self.weighting.cohort, self.model, self.arm, self.outcome.is_binary)
             return Prediction(mu, mu)
-        family = "binomial" if outcome.is_binary else "gaussian"
-        if isinstance(given, GLM) and given.family:
-            family = given.family
-        if family == "binomial" and not 0 <= outcome.low <= outcome.high <= 1:
-            text = self.weighting.cohort.stack.outcome.text
-            raise SpecificationError(f"`family='binomial'` needs `{text}` to lie within [0, 1].")
-        return self._regress(self.model, "mu", "the outcome model", outcome.node, family)
+        return self._regress(self.model, "mu", "the outcome model", self.outcome.node, self._family)
+
+    def refitted(self, weight: Node | None, extra: tuple[tuple[Node, Node], ...]) -> Node:
+        """The outcome model with other weights or further columns, as `Task` has them."""
+        what, y = "the refitted outcome model", self.outcome.node
+        return self._regress(self.model, "mu", what, y, self._family, weight, extra).node
+
+    @property
+    def _family(self) -> str:
+        return family_of(self.model.given, self.outcome, self.weighting.cohort.stack.outcome.text)
 
     @property
     def mu(self) -> Node:
@@ -54,7 +66,7 @@ class Expectations:
         return self._regress(model, "expected_loss", "the model of the loss", loss, "gaussian").node
 
     def _regress(
-        self, model: Model, name: str, what: str, response: Node, family: str
+        self, model: Model, name: str, what: str, response: Node, family: str, *changes: Any
     ) -> Prediction:
         weighting = self.weighting
         pooled = weighting.fitter.is_pooled(model)
@@ -62,5 +74,5 @@ class Expectations:
         if arm is not None:
             what += f" of arm {weighting.cohort.treatment.level(arm)!r}"
         size = weighting.cohort.people(weighting.setting.sources, arm).total()
-        task = Task(name, what, response, weighting.source(arm), size, family)
+        task = Task(name, what, response, weighting.source(arm), size, family, *changes)
         return weighting.fitter.predict(model, task, weighting.target, self.arm if pooled else None)

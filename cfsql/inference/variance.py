@@ -1,17 +1,18 @@
 """The design variance of sums of influence values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import Array, Node
+from cfsql.builder.nodes import Array, Column, Node
 from cfsql.builder.relations import relation
 from cfsql.builder.text import values_relation
 from cfsql.data.cohort import Cohort
 from cfsql.data.source import DESIGN_OPTIONS
-from cfsql.engines.base import Row
-from cfsql.engines.rows import MOST_OUTPUTS
+from cfsql.engines.local import open_rows
+from cfsql.engines.rows import MOST_OUTPUTS, Cross
 
 
 class Spread(NamedTuple):
@@ -21,19 +22,26 @@ class Spread(NamedTuple):
     effective_units: Array
 
 
-def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, float]) -> Spread:
-    """Samples are independent, so their variances add, and Satterthwaite's rule joins their df."""
+def _alike(cohort: Cohort) -> list[list[int]]:
+    """The samples, by their kind of design."""
     design = cohort.design
     alike: dict[tuple[bool, ...], list[int]] = {}
     for sample in design.samples:
         kind = tuple(design.has(option, sample) for option in DESIGN_OPTIONS)
         alike.setdefault(kind, []).append(sample)
+    return list(alike.values())
+
+
+def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, float]) -> Spread:
+    """Samples are independent, so their variances add, and Satterthwaite's rule joins their df."""
     # For each sample, the variances and the sums of fourth powers.
-    sums = {sample: np.zeros((2, len(values))) for sample in design.samples}
-    for samples in alike.values():
+    sums = {sample: np.zeros((2, len(values))) for sample in cohort.design.samples}
+    for samples in _alike(cohort):
         for start in range(0, len(values), MOST_OUTPUTS):
             some = values[start : start + MOST_OUTPUTS]
-            for sample, *found in _variances(cohort, samples, some):
+            with _over_units("variance/design", cohort, samples, some) as query:
+                rows = cohort.stack.engine.query(query)
+            for sample, *found in rows:
                 sums[sample][:, start : start + len(some)] = np.array(found, float).reshape(2, -1)
     variance, fourth_powers = np.maximum(np.sum(list(sums.values()), axis=0), 0)
     with np.errstate(all="ignore"):
@@ -49,7 +57,21 @@ def _sizes(cohort: Cohort, samples: Sequence[int]) -> str:
     return values_relation(["s", "stratum", "n", "unsampled"], rows)
 
 
-def _variances(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> list[Row]:
+def design_covariance(cohort: Cohort, values: Sequence[Node]) -> Array:
+    z = tuple(Column(f"z_{at}") for at in range(len(values)))
+    covariance = np.zeros((len(z), len(z)))
+    for samples in _alike(cohort):
+        with _over_units("variance/covariance", cohort, samples, values) as query:
+            rows = open_rows(cohort.stack.engine, f"({query}) AS weighted")
+            _, (sums,) = rows.cross([Cross(z, z, Column("weight"))])
+        covariance += sums[0]
+    return covariance
+
+
+@contextmanager
+def _over_units(
+    file: str, cohort: Cohort, samples: Sequence[int], values: Sequence[Node]
+) -> Iterator[str]:
     design, engine = cohort.design, cohort.stack.engine
     columns = design.unit_columns(samples[0]) | {"f": design.f}
     columns |= {f"z_{at}": value for at, value in enumerate(values)}
@@ -58,4 +80,4 @@ def _variances(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -
         if design.has("cluster", samples[0]):
             units = relation("variance/clusters", engine.dialect, {"influence": units}, repeat)
         tables = {"units": units, "sizes": _sizes(cohort, samples)}
-        return engine.query(relation("variance/design", engine.dialect, tables, repeat))
+        yield relation(file, engine.dialect, tables, repeat)

@@ -37,12 +37,12 @@ _SUFFIXES = {TRIAL: "trial", OBSERVATIONAL: "observational"}
 Read = Callable[[Prediction], Node]
 
 
-def case_weight(cohort: Cohort, rescale: bool) -> Node:
+def case_weight(cohort: Cohort, f: Node, rescale: bool) -> Node:
     """With one sample the scale of its weights cancels, so they are left as they are."""
     design = cohort.design
     if rescale and design.w is not ONE and len(design.samples) > 1:
-        return apply("weights/case_weight", "c", f=design.f, w=design.w, s=_SAMPLES)
-    return times(design.f, design.w)
+        return apply("weights/case_weight", "c", f=f, w=design.w, s=_SAMPLES)
+    return times(f, design.w)
 
 
 def _rest(chance: Node) -> Node:
@@ -95,6 +95,19 @@ class Weighting:
         values = self.densities(arm)
         self._require_positivity(arm)
         return apply("weights/weights", "r", in_arm=source.where, c=self.fitter.c, **values)
+
+    def inverse_chance(self, arm: int | None) -> Node:
+        """What `r` is for each unit of case weight, on the target's rows too."""
+        values, source = self.densities(arm), self.source(arm)
+        unreached = both(self.target.where, apply("weights/weights", "unreached", **values))
+        ((people,),) = self.cohort.rows.aggregate([(SUM, only(unreached, self.cohort.design.f))])
+        if people:
+            raise PositivityError(
+                f"Positivity fails: {count(people, self.target.noun)} had no chance to be a "
+                f"{source.noun}, and `bang_robins` divides by that chance. Use `tmle`."
+            )
+        rows = either(source.where, self.target.where)
+        return apply("weights/weights", "r", in_arm=rows, c=ONE, **values)
 
     def densities(self, arm: int | None, read: Read = attrgetter("node")) -> dict[str, Node]:
         """The inputs of weights.sql, over a common denominator."""

@@ -1,45 +1,17 @@
-"""Expands terms into the columns of a regression."""
+"""The terms of a model over a cohort's rows, from which they take their levels and knots."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
-from math import prod
 
 import numpy as np
 
-from cfsql.builder.nodes import (
-    EVERYONE,
-    ONE,
-    ZERO,
-    Dummy,
-    Node,
-    apply,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.nodes import EVERYONE, ONE, ZERO, Dummy, Node
 from cfsql.data.cohort import Cohort
 from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term
 from cfsql.data.variables import Factor, Variable
-from cfsql.engines.quantiles import quantiles
+from cfsql.engines.quantiles import distinct_knots, quantiles
 from cfsql.errors import SpecificationError
-
-MOST_COLUMNS = 1_000
-
-
-@dataclass(frozen=True)
-class Regressor:
-    """A column of a regression, and the term that it comes from."""
-
-    node: Node
-    term: str
-    factors: tuple[Factor, ...] = ()
-    # Added by cfsql for the question's sake, so nobody need hear that it was redundant.
-    is_added: bool = False
-
-
-INTERCEPT = Regressor(ONE, "the intercept")
+from cfsql.nuisance.expansion import Coding, Expansion
 
 
 def variable_of(
@@ -68,66 +40,52 @@ def variable_of(
     return catalog.number(part.text)
 
 
-class Basis:
-    """The regressors of terms, with levels and knots from a cohort's rows."""
+@dataclass
+class Basis(Expansion):
+    """With `arm`, the terms are as they would be in that arm."""
 
-    def __init__(self, cohort: Cohort, knots: dict[tuple[Node, Node, int], list[float]]) -> None:
-        self.cohort = cohort
-        self._knots = knots
+    cohort: Cohort
+    knots: dict[tuple[Node, Node, int], list[float]]
+    arm: int | None = None
 
-    def regressors(
-        self, terms: Sequence[Term], arm: int | None = None, is_added: bool = False
-    ) -> list[Regressor]:
-        stack = self.cohort.stack
-        found: list[Regressor] = []
-        for term in terms:
-            variables = [variable_of(stack, part) for part in term.parts]
-            factors = tuple(variable for variable in variables if isinstance(variable, Factor))
-            for part, variable in zip(term.parts, variables, strict=True):
-                if isinstance(variable, Factor) and part.form == "plain":
-                    stack.require_distinct_levels(variable)
-            sides = [self._columns(part, arm, alone=len(term.parts) == 1) for part in term.parts]
-            if len(found) + prod(map(len, sides)) > MOST_COLUMNS:
-                raise SpecificationError(
-                    f"With `{term.text}`, a model has over {MOST_COLUMNS:,} columns, which is the "
-                    "limit. Merge rare levels, or use fewer terms."
-                )
-            found += [
-                Regressor(times(*nodes), term.text, factors, is_added) for nodes in product(*sides)
-            ]
-            for part, variable in zip(term.parts, variables, strict=True):
-                if variable in self.cohort.gaps and not isinstance(variable, Factor):
-                    usable = self.cohort.is_usable(variable_of(stack, part, arm=arm))
-                    name = f"{variable.text} IS NULL"
-                    found.append(Regressor(only(usable, ZERO, ONE), name, is_added=True))
-        return found
-
-    def _columns(self, part: Part, arm: int | None, alone: bool) -> list[Node]:
-        stack = self.cohort.stack
-        variable = variable_of(stack, part)
+    def coding(self, part: Part) -> Coding:
+        variable = variable_of(self.cohort.stack, part)
+        has_gaps = variable in self.cohort.gaps
         if isinstance(variable, Factor):
-            size = variable.missing_code + 1
-            # In a product every level has its own column, so that no level is special.
-            levels = range(int(alone), size if variable in self.cohort.gaps else size - 1)
-            if variable is stack.treatment and arm is not None:
-                return [ONE if level == arm else ZERO for level in levels]
-            return [Dummy(variable.node, level, size) for level in levels]
-        under_arm = variable_of(stack, part, arm=arm)
-        x, usable = under_arm.node, self.cohort.is_usable(under_arm)
-        columns = [x]
-        if part.form == "spline":
-            knots = [number(knot) for knot in self._knots_of(variable, part.df)]
-            for low, mid, high in zip(knots, knots[1:], knots[2:], strict=False):
-                columns.append(apply("models/spline", "basis", x=x, low=low, mid=mid, high=high))
-        return [only(usable, column) for column in columns]
+            return Coding((*variable.known_levels, *[None] * has_gaps))
+        knots = self._knots_of(variable, part.df) if part.form == "spline" else ()
+        return Coding(None, tuple(knots), has_gaps)
+
+    def value(self, part: Part) -> Node:
+        return variable_of(self.cohort.stack, part, arm=self.arm).node
+
+    def is_present(self, part: Part) -> Node:
+        return self.cohort.is_usable(variable_of(self.cohort.stack, part, arm=self.arm))
+
+    def dummy(self, part: Part, level: object) -> Node:
+        factor = variable_of(self.cohort.stack, part)
+        assert isinstance(factor, Factor)
+        code = factor.code(level)
+        if factor is self.cohort.stack.treatment and self.arm is not None:
+            return ONE if code == self.arm else ZERO
+        return Dummy(factor.node, code, factor.missing_code + 1)
+
+    def factors(self, term: Term) -> tuple[Factor, ...]:
+        stack = self.cohort.stack
+        found = []
+        for part in term.parts:
+            if isinstance(variable := variable_of(stack, part), Factor):
+                found.append(variable)
+                if part.form == "plain":
+                    stack.require_distinct_levels(variable)
+        return tuple(found)
 
     def _knots_of(self, variable: Variable, df: int) -> list[float]:
-        """The extremes and evenly spaced quantiles, as R's `ns` has them. Tied knots count once."""
+        """The extremes and evenly spaced quantiles, as R's `ns` has them."""
         x, usable = variable.node, self.cohort.is_usable(variable)
-        if (x, usable, df) not in self._knots:
+        if (x, usable, df) not in self.knots:
             shares = np.linspace(0, 1, df + 1).tolist()
             cohort = self.cohort
             (found,) = quantiles(cohort.rows, x, shares, cohort.design.f, usable, EVERYONE)
-            apart = np.diff(found, prepend=-np.inf) > 1e-9 * (found[-1] - found[0])
-            self._knots[x, usable, df] = found[apart].tolist()
-        return self._knots[x, usable, df]
+            self.knots[x, usable, df] = distinct_knots(found)
+        return self.knots[x, usable, df]

@@ -1,21 +1,40 @@
 """Gives each nuisance model's predictions for one question, fitting only what is new."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from cfsql import progress
-from cfsql.builder.nodes import EVERYONE, ONE, TRUE, ZERO, Array, Key, Named, Node, apply
+from cfsql.builder.nodes import (
+    EVERYONE,
+    ONE,
+    TRUE,
+    ZERO,
+    Array,
+    Key,
+    Named,
+    Node,
+    Refitted,
+    Total,
+    apply,
+    beneath,
+    combine,
+    only,
+    per_part,
+)
 from cfsql.data.cohort import Cohort, key_of
 from cfsql.data.terms import Part, Term
+from cfsql.data.units import COUNT, FOLDS, Units
+from cfsql.data.values import check_probability, log_odds
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, SpecificationError, count
 from cfsql.notes import Notes
-from cfsql.nuisance import glm, support
-from cfsql.nuisance.basis import INTERCEPT, Basis, Regressor, variable_of
-from cfsql.nuisance.models import Cells, Model
+from cfsql.nuisance import glm, learners, support, training
+from cfsql.nuisance.basis import Basis, variable_of
+from cfsql.nuisance.expansion import INTERCEPT, Regressor
+from cfsql.nuisance.models import Cells, Learner, Model
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.support import MOST_CELLS, Group
 
@@ -40,6 +59,10 @@ class Task(NamedTuple):
     rows: Group
     size: float
     family: str = "binomial"
+    # In place of the case weight.
+    weight: Node | None = None
+    # Columns beside the model's own: as fitted, and as predicted from.
+    extra: tuple[tuple[Node, Node], ...] = ()
 
 
 class Prediction(NamedTuple):
@@ -50,14 +73,25 @@ class Prediction(NamedTuple):
     cells: Key = EVERYONE
 
 
+@dataclass
+class Conditions:
+    """What a question conditions on beside its `by` columns, which the default models then get."""
+
+    # The predictors of a model that is being fitted.
+    terms: Sequence[Term] = ()
+    # The predictions that are evaluated, on the scale of the link; and the parts that they read.
+    scores: Mapping[str, Node] = field(default_factory=dict)
+    parts: Sequence[Part] = ()
+
+
 class Fitter:
     def __init__(
-        self, cohort: Cohort, c: Node, scores: Mapping[str, Node], memory: Memory, notes: Notes
+        self, cohort: Cohort, c: Node, conditions: Conditions, memory: Memory, notes: Notes
     ) -> None:
-        """`scores` holds each prediction that the question evaluates, on the scale of the link."""
         self.cohort, self.c, self.notes = cohort, c, notes
-        self._scores, self._memory = scores, memory
-        self._basis = Basis(cohort, memory.knots)
+        self.conditions, self.memory = conditions, memory
+        self.basis = Basis(cohort, memory.knots)
+        self.units: Units | None = None
         self._supported: list[tuple[set[Node], Node, Node]] = []
         self._factors: dict[Model, list[Factor]] = {}
         self._everyone = cohort.people(cohort.design.samples).total()
@@ -69,15 +103,18 @@ class Fitter:
 
     def _conditioned_on(self) -> list[Regressor]:
         by = [Term(factor.text, (Part(factor.text, "factor"),)) for factor in self.cohort.by]
-        scores = [Regressor(node, text, is_added=True) for text, node in self._scores.items()]
-        return self._basis.regressors(by, is_added=True) + scores
+        scores = self.conditions.scores.items()
+        found = self.basis.regressors([*by, *self.conditions.terms], is_added=True)
+        return found + [Regressor(node, text, is_added=True) for text, node in scores]
 
     def regressors(self, model: Model, arm: int | None = None) -> list[Regressor]:
-        found = [INTERCEPT, *self._basis.regressors(model.terms, arm)]
-        if not model.is_default:
-            return found
-        own = {regressor.node for regressor in found}
-        return found + [added for added in self._conditioned_on() if added.node not in own]
+        found = [INTERCEPT, *replace(self.basis, arm=arm).regressors(model.terms)]
+        return found + self._added(model, found)
+
+    def _added(self, model: Model, own: Sequence[Regressor]) -> list[Regressor]:
+        wanted = {added.node: added for added in self._conditioned_on()} if model.is_default else {}
+        have = {regressor.node for regressor in own}
+        return [added for node, added in wanted.items() if node not in have]
 
     def factors(self, model: Model) -> list[Factor]:
         """The columns that make the cells of a saturated model. The arm is never one of them."""
@@ -86,20 +123,20 @@ class Fitter:
             found = [variable_of(stack, part, True) for term in model.terms for part in term.parts]
             found += self.cohort.by * model.is_default
             factors = [f for f in found if isinstance(f, Factor) and f is not stack.treatment]
-            if model.is_default and self._scores:
-                scores = [Regressor(node, text) for text, node in self._scores.items()]
-                varying = self._varying_in_cells(scores, list(dict.fromkeys(factors)))
-                for score in varying:
-                    ((values,),) = self.cohort.rows.aggregate([("COUNT(DISTINCT {})", score.node)])
+            if model.is_default and self.conditions.parts:
+                read = {p.text: variable_of(stack, p).node for p in self.conditions.parts}
+                columns = [Regressor(node, text) for text, node in read.items()]
+                for column in self._varying_in_cells(columns, list(dict.fromkeys(factors))):
+                    ((values,),) = self.cohort.rows.aggregate([("COUNT(DISTINCT {})", column.node)])
                     if values > _MOST_SCORE_LEVELS:
                         raise SpecificationError(
-                            f"`{score.term}` takes {values:,} values and varies within cells, "
+                            f"`{column.term}` takes {values:,} values and varies within cells, "
                             f"which is too fine for `Cells` in `{model.option}`. Round it, or use "
                             "a regression."
                         )
-                    factors.append(stack.catalog.factor(score.term))
+                    factors.append(stack.catalog.factor(column.term))
                 stack.snapshot()
-                self.cohort.rows.table = stack.table
+                self.cohort.rows.table = self.units.table if self.units else stack.table
             self._factors[model] = list(dict.fromkeys(factors))
         return self._factors[model]
 
@@ -109,30 +146,94 @@ class Fitter:
         """With `target`, the fitted rows must support it. With `arm`, predict under that arm."""
         if isinstance(model.given, Cells):
             return self._cell_means(model, task, target)
-        regressors = self.regressors(model)
-        columns = tuple(regressor.node for regressor in regressors)
-        regression = Regression(task.family, columns, task.response, self.c, task.rows.where)
-        if regression not in self._memory.fits:
+        if isinstance(model.given, Learner):
+            return self._learned(model, task, target, arm)
+        regressors, wanted = (
+            self.regressors(model, under)
+            + [Regressor(pair[at], "the weights", is_added=True) for pair in task.extra]
+            for at, under in enumerate([None, arm])
+        )
+        return self._regress(regressors, wanted, task, target)
+
+    def fitted(self, regression: Regression, task: Task) -> glm.FittedGLM:
+        if regression not in self.memory.fits:
             progress.step(f"fitting {task.description}")
-            self._memory.fits[regression] = glm.fit(
+            self.memory.fits[regression] = glm.fit(
                 self.cohort.rows, regression, task.size, task.name, task.description
             )
-        fitted = self._memory.fits[regression]
+        return self.memory.fits[regression]
+
+    def _regress(
+        self, regressors: list[Regressor], wanted: list[Regressor], task: Task, target: Group | None
+    ) -> Prediction:
+        columns = tuple(regressor.node for regressor in regressors)
+        weight = task.weight or self.c
+        regression = Regression(task.family, columns, task.response, weight, task.rows.where)
+        fitted = self.fitted(regression, task)
         solution = fitted.solution
-        wanted = regressors if arm is None else self.regressors(model, arm)
         if target is not None:
             support.require_aliases_hold(
                 self.cohort, wanted, solution.aliases, fitted.centre, task.rows, target
             )
             self._supported.append((set(columns), task.rows.where, target.where))
-        self._note_aliases(regressors, solution.aliases, task)
+        self.note_aliases(regressors, solution.aliases, task)
         if not solution.converged or (target and solution.is_perfect):
-            self._require_stable(fitted, regressors, task)
+            self.require_stable(fitted, regressors, task)
         suspects = [] if solution.drift is None else fitted.drifting(regressors)
         node = fitted.at(tuple(regressor.node for regressor in wanted))
         return Prediction(node, fitted.limit(), tuple(regressor.term for regressor in suspects))
 
-    def _note_aliases(
+    def _learned(
+        self, model: Model, task: Task, target: Group | None, arm: int | None
+    ) -> Prediction:
+        """A model of the weights is recalibrated, as its odds are divided by."""
+        assert self.units and isinstance(model.given, Learner)
+        cohort, estimator = self.cohort, model.given.estimator
+        is_risk, for_weights = task.family == "binomial", model.option != "outcome_model"
+        training.require_kind(estimator, model.option, is_risk, for_weights)
+        self.units.require_folds(cohort, FOLDS, f"The learner in `{model.option}`")
+        if target is not None:
+            self.require_support(model, task.rows, target, task.size, arm)
+        added = self._added(model, self.basis.regressors(model.terms))
+        by_name = training.reads_names(estimator)
+        if added and training.drops_columns(estimator):
+            self._warn_of_lacking(
+                model, added, "Give its ColumnTransformer remainder='passthrough'"
+            )
+        (features, layout), (wanted, _) = (
+            replace(self.basis, arm=under).features(model.terms, by_name, added)
+            for under in (None, arm)
+        )
+        where = task.rows.where
+        where = learners.balanced(cohort, task.response, where) if for_weights else where
+        lesson = learners.Lesson(
+            id(estimator), tuple(features), task.response, self.c, where, cohort.rows.where
+        )
+        seed = cohort.stack.roles.seed
+        progress.step(f"cross-fitting {task.description}")
+        column, notes = learners.cross_fit(
+            cohort,
+            self.units,
+            learners.CrossFit(
+                estimator,
+                lesson,
+                layout,
+                tuple(wanted),
+                for_weights,
+                is_risk,
+                seed,
+                task.description,
+            ),
+        )
+        self.notes.add(*notes)
+        if not for_weights:
+            return Prediction(column, column)
+        name = type(estimator).__name__
+        link = log_odds(column, check_probability(cohort, column, TRUE, name, "a probability"))
+        regressors = [INTERCEPT, Regressor(link, name, is_added=True)]
+        return self._regress(regressors, regressors, task, None)
+
+    def note_aliases(
         self, regressors: Sequence[Regressor], aliases: Mapping[int, Array], task: Task
     ) -> None:
         used = {regressor.term for at, regressor in enumerate(regressors) if at not in aliases}
@@ -143,7 +244,7 @@ class Fitter:
                     f"dropped from {task.description}."
                 )
 
-    def _require_stable(
+    def require_stable(
         self, fitted: glm.FittedGLM, regressors: Sequence[Regressor], task: Task
     ) -> None:
         """A perfect fit has definite predictions only if two-valued columns make it."""
@@ -174,21 +275,25 @@ class Fitter:
         return key_of(factors, occupied)
 
     def mean(self, response: Node, rows: Node, cells: Key) -> Node:
-        return apply("models/cells", "mean", fitted=rows, c=self.c, y=response, cell=cells)
+        """A cell that a bootstrap replicate leaves empty keeps its mean."""
+        mean = apply("models/cells", "mean", fitted=rows, c=self.c, y=response, cell=cells)
+        if COUNT not in beneath([self.c]):
+            return mean
+        is_drawn = combine("size > 0", size=Total(only(rows, self.c), cells))
+        return Refitted(mean, only(is_drawn, mean, per_part(cells, self.cohort.rows.value(mean))))
 
     def _cell_means(self, model: Model, task: Task, target: Group | None) -> Prediction:
         factors = self.factors(model)
         cells = self.cells(factors)
         if target is not None:
             self.require_support(model, task.rows, target, task.size)
-        node = Named(
-            self.mean(task.response, task.rows.where, cells),
-            task.name,
-            f"The cell means of {task.description}.",
-        )
+        mean = self.mean(task.response, task.rows.where, cells)
+        node = Named(mean, task.name, f"The cell means of {task.description}.")
         return Prediction(node, node, tuple(factor.text for factor in factors), cells)
 
-    def require_support(self, model: Model, source: Group, target: Group, size: float) -> None:
+    def require_support(
+        self, model: Model, source: Group, target: Group, size: float, arm: int | None = None
+    ) -> None:
         """Refuse a target that differs from the source in a way that the model cannot bridge."""
         if isinstance(model.given, Cells):
             if factors := self.factors(model):
@@ -201,7 +306,8 @@ class Fitter:
             columns <= c and rows == (s, t) for c, s, t in self._supported
         ):
             aliases, centre = self._aliases(regressors, source.where, size)
-            support.require_aliases_hold(self.cohort, regressors, aliases, centre, source, target)
+            wanted = self.regressors(model, arm)
+            support.require_aliases_hold(self.cohort, wanted, aliases, centre, source, target)
             self._supported.append((columns, *rows))
 
     def _aliases(
@@ -209,9 +315,9 @@ class Fitter:
     ) -> tuple[dict[int, Array], Array]:
         columns = tuple(regressor.node for regressor in regressors)
         regression = Regression("gaussian", columns, ZERO, ONE, where)
-        if regression not in self._memory.aliases:
-            self._memory.aliases[regression] = glm.aliases_of(self.cohort.rows, regression, size)
-        return self._memory.aliases[regression]
+        if regression not in self.memory.aliases:
+            self.memory.aliases[regression] = glm.aliases_of(self.cohort.rows, regression, size)
+        return self.memory.aliases[regression]
 
     def warn_if_lacking(self, model: Model) -> None:
         """A model given as terms is used as it is, even if it ignores what the question reads."""
@@ -226,7 +332,7 @@ class Fitter:
             terms = [
                 t for t in model.terms if not any(stack.reads_treatment(p.text) for p in t.parts)
             ]
-            own = [INTERCEPT, *self._basis.regressors(terms)]
+            own = [INTERCEPT, *self.basis.regressors(terms)]
             # Columns span no more than their number, which spares a wide pass for a fine `by`.
             terms_wanted = groupby(wanted, attrgetter("term"))
             wanted = [
@@ -235,11 +341,14 @@ class Fitter:
             aliases, _ = self._aliases(own + wanted, TRUE, self._everyone)
             lacking = [added for at, added in enumerate(wanted, len(own)) if at not in aliases]
         if lacking:
-            names = ", ".join(dict.fromkeys(f"`{added.term}`" for added in lacking))
-            self.notes.warn(
-                f"`{model.option}` lacks {names}, which the question conditions on, so the "
-                "estimates may be biased. Add it to the model's terms."
-            )
+            self._warn_of_lacking(model, lacking, "Add it to the model's terms")
+
+    def _warn_of_lacking(self, model: Model, lacking: Sequence[Regressor], remedy: str) -> None:
+        names = ", ".join(dict.fromkeys(f"`{added.term}`" for added in lacking))
+        self.notes.warn(
+            f"`{model.option}` lacks {names}, which the question conditions on, so the estimates "
+            f"may be biased. {remedy}."
+        )
 
     def _varying_in_cells(
         self, columns: Sequence[Regressor], factors: Sequence[Factor]

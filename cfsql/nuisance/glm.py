@@ -8,11 +8,13 @@ import numpy as np
 from cfsql.builder.nodes import Array, Block, Coefficient, Fit, Named, Node, apply, beneath
 from cfsql.engines.rows import Rows
 from cfsql.nuisance import moments, newton
-from cfsql.nuisance.basis import Regressor
+from cfsql.nuisance.expansion import Regressor
 from cfsql.nuisance.moments import Regression
 
 # Far enough along the drift that every separated row is at its bound.
 _DRIFT_STEPS = 1e3
+# No fit that has a solution moves the log odds so far over a standard deviation of a column.
+_VAST = 1e4
 
 
 @dataclass(eq=False)
@@ -63,17 +65,35 @@ class FittedGLM:
         return self._predict(self.regression.columns, self.uncentre @ far)
 
     @property
-    def is_finite(self) -> bool:
-        """Whether every coefficient has a value that the data settle."""
+    def is_bounded(self) -> bool:
+        """Whether the loss has a least value. With negative masses, it may fall for ever."""
         solution = self.solution
-        is_whole = solution.root.shape[1] + len(solution.aliases) == len(self.coefficients)
-        return solution.converged and solution.drift is None and is_whole
+        sizes = np.abs(solution.coefficients * solution.spreads)
+        is_vast = self.regression.family == "binomial" and not sizes.max() < _VAST
+        return solution.converged and not is_vast
+
+    @property
+    def is_one_sided(self) -> bool:
+        """Whether a logistic regression has no events, or nothing else."""
+        intercept = abs(self.solution.coefficients[0])
+        return (
+            self.regression.family == "binomial" and self.solution.drift is None and intercept > 30
+        )
+
+    def is_drifting(self, column: int) -> bool:
+        """Whether the coefficient would grow for ever."""
+        if self.solution.drift is None:
+            return False
+        sizes = np.abs(self.uncentre @ self.solution.drift) * self.solution.spreads
+        return bool(sizes[column] > 1e-3 * sizes.max())
 
     def drifting(self, regressors: Sequence[Regressor]) -> list[Regressor]:
         """A column of each term that does most of the separating."""
         solution = self.solution
         direction = solution.coefficients if solution.drift is None else solution.drift
         sizes = np.abs(direction * solution.spreads)[1:]
+        if not sizes.any():
+            return []
         order = [at for at in np.argsort(-sizes) if sizes[at] > 0.3 * sizes.max()]
         return list({regressors[at + 1].term: regressors[at + 1] for at in order}.values())[:3]
 

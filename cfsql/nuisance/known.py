@@ -17,9 +17,11 @@ def _node(cohort: Cohort, model: Model, value: float | str, is_probability: bool
             raise SpecificationError(f"`{model.option}` is a risk, and cannot be {value!r}.")
         return number(value)
     variable = cohort.stack.catalog.number(value)
+    usable = cohort.is_usable(variable)
     if is_probability:
-        check_probability(cohort, variable, f"the probability of `{model.option}`")
-    return only(cohort.is_usable(variable), variable.node, number(0.5))
+        what = f"the probability of `{model.option}`"
+        check_probability(cohort, variable.node, usable, value, what)
+    return only(usable, variable.node, number(0.5))
 
 
 def _by_arm(cohort: Cohort, model: Model) -> dict[int, float | str] | None:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 from cfsql.data.terms import Term, parse_terms
 from cfsql.errors import SpecificationError, require_choice
+from cfsql.nuisance.training import is_estimator
 
 FAMILIES = ("gaussian", "binomial")
 
@@ -47,10 +49,23 @@ class Known:
     value: float | str | Mapping[object, float | str]
 
 
+@dataclass(frozen=True)
+class Learner:
+    """A scikit-learn estimator or pipeline, with the terms that it reads.
+
+    Args:
+        estimator: It is copied, and never changed.
+        terms: By default, the study's covariates and whatever the question conditions on.
+    """
+
+    estimator: Any
+    terms: Sequence[str] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     option: str
-    given: GLM | Cells | Known
+    given: GLM | Cells | Known | Learner
     terms: tuple[Term, ...]
     # Whether the terms were left to cfsql, which then adds what the question conditions on.
     is_default: bool
@@ -78,20 +93,40 @@ def read_model(
         for value in model.known_values:
             _check_known(option, value)
         return model
-    if not isinstance(given, GLM | Cells):
+    if is_estimator(given):
+        given = Learner(given)
+    if isinstance(given, Learner):
+        given = Learner(
+            copy_of(given.estimator, option.replace("predictors", "learner")), given.terms
+        )
+    if not isinstance(given, GLM | Cells | Learner):
         raise SpecificationError(
-            f"`{option}` must be a list of terms, `cfsql.GLM`, `cfsql.Cells` or `cfsql.Known`, and "
-            f"not a {type(given).__name__}."
+            f"`{option}` must be a list of terms, a scikit-learn estimator, `cfsql.GLM`, "
+            f"`cfsql.Cells` or `cfsql.Known`, and not a {type(given).__name__}."
         )
     if isinstance(given, GLM) and given.family is not None:
         require_choice(
-            "family", given.family, FAMILIES if option == "outcome_model" else ["binomial"]
+            "family",
+            given.family,
+            FAMILIES if option in ("outcome_model", "predictors") else ["binomial"],
         )
     terms = covariates if given.terms is None else parse_terms(given.terms, names, option)
     splines = [term.text for term in terms if any(part.form == "spline" for part in term.parts)]
     if isinstance(given, Cells) and splines:
         raise SpecificationError(f"`Cells` needs discrete terms, and `{splines[0]}` is a spline.")
     return Model(option, given, terms, is_default=given.terms is None)
+
+
+def copy_of(estimator: object, option: str) -> Any:
+    """An unfitted copy, which later changes to the user's object cannot reach."""
+    if isinstance(estimator, type) or not is_estimator(estimator):
+        raise SpecificationError(
+            f"`{option}` needs a scikit-learn estimator, such as RandomForestClassifier(), and "
+            f"not a {type(estimator).__name__}."
+        )
+    from sklearn.base import clone
+
+    return clone(estimator)
 
 
 def _check_known(option: str, value: object) -> None:

@@ -10,7 +10,7 @@ from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.variables import Factor
 from cfsql.engines.rows import LARGEST, SUM
 from cfsql.errors import PositivityError, count
-from cfsql.nuisance.basis import Regressor
+from cfsql.nuisance.expansion import Regressor
 from cfsql.nuisance.moments import uncentred
 
 MOST_CELLS = 10_000

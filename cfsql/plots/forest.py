@@ -1,12 +1,14 @@
-"""A result as a picture."""
+"""Estimates with their intervals, one beneath another."""
 
 import polars as pl
 from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-_COLOURS = {"naive": "#999999", "om": "#E69F00", "ipw": "#009E73", "dr": "#0072B2"}
+from cfsql.plots.panels import COLOURS, GREY
+
+_ESTIMATORS = ("dr", "tmle", "ipw", "om", "wreg", "bang_robins")
+_COLOURS = dict(zip(_ESTIMATORS, COLOURS, strict=False))
 _NO_EFFECT = {"difference": 0, "ratio": 1, "odds_ratio": 1}
-_NOT_LABELS = ("metric", "estimate", "std_error", "conf_low", "conf_high", "se_method", "n", "ess")
+_NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "se_method", "n", "ess", "p_value")
 
 
 def forest(table: pl.DataFrame) -> Figure:
@@ -18,19 +20,19 @@ def forest(table: pl.DataFrame) -> Figure:
     figure = Figure(figsize=(7, min(sum(heights), 200)), layout="constrained")
     grid = figure.subplots(len(parts), squeeze=False, height_ratios=heights)
     for (axes,), (metric, contrast, rows) in zip(grid, parts, strict=True):
-        varying = [n for n in rows.columns if n not in _NOT_LABELS and rows[n].n_unique() > 1]
+        varying = [n for n in rows.columns if n not in _NUMBERS and rows[n].n_unique() > 1]
         labels = []
         for at, row in enumerate(rows.iter_rows(named=True)):
-            colour = _COLOURS[row["estimator"]]
+            colour = _COLOURS.get(row["estimator"], GREY)
             axes.plot([row["conf_low"], row["conf_high"]], [at, at], color=colour)
             axes.plot([row["estimate"]], [at], "o", color=colour)
-            named = [row[n] if n == "estimator" else f"{n} {row[n]}" for n in varying]
+            named = [row[n] if n in ("estimator", "term") else f"{n} {row[n]}" for n in varying]
             labels.append(", ".join(named) or row["estimator"])
         axes.set_yticks(range(rows.height), labels, parse_math=False)
         axes.set_ylim(rows.height - 0.4, -0.6)
         title = f"{metric}, against {rows['versus'][0]}" if contrast else metric
         axes.set_title(title, loc="left", parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
-        if contrast:
+        if contrast or metric in ("coefficient", "odds_ratio"):
             axes.axvline(_NO_EFFECT.get(metric, 0), color="black", linewidth=0.6)
     return figure

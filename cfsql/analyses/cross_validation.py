@@ -1,0 +1,110 @@
+"""`cross_validate`: candidate models, compared by their counterfactual loss on held-out folds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cfsql.analyses.answer import Answer
+from cfsql.analyses.density import Density
+from cfsql.analyses.evaluation import Wanted
+from cfsql.analyses.fitting import Recipe, read_recipe
+from cfsql.analyses.options import Choices, whole_number
+from cfsql.analyses.question import Question, Score
+from cfsql.analyses.scores import prediction
+from cfsql.analyses.specification import Specification
+from cfsql.builder.nodes import Node, add, is_in, negation, only
+from cfsql.data.units import HELD_OUT
+from cfsql.errors import Error, SpecificationError, require_choice
+from cfsql.nuisance.models import Learner
+from cfsql.results import Result
+
+MOST_FOLDS = 100
+_FITS = ("naive", "om", "ipw", "dr")
+_BEST_IS_LEAST = {"mse": 1, "mae": 1, "log_loss": 1, "ici": 1, "auc": -1, "scaled_brier": -1}
+
+
+class OutOfFold(Score):
+    """Each fold's predictions, from a model whose nuisance models never saw that fold either."""
+
+    def __init__(self, name: str, recipe: Recipe, folds: int) -> None:
+        self.label, self._recipe, self._folds = name, recipe, folds
+        self.terms = recipe.terms
+        self.parts = [part for term in recipe.terms for part in term.parts]
+        self.is_conditioned_on = isinstance(recipe.given, Learner)
+
+    def node(self, question: Question) -> Node:
+        assert question.units
+        question.units.require_folds(question.cohort, self._folds, "`cross_validate`")
+        return add(self._in_fold(question, fold) for fold in range(self._folds))
+
+    def _in_fold(self, question: Question, fold: int) -> Node:
+        recipe, inside = self._recipe, is_in(HELD_OUT, [fold])
+        choices = question.choices.of_fit(recipe.estimator, recipe.by, is_shared=True)
+        try:
+            part = question.within(negation(inside), choices, recipe.predictors)
+            draft = recipe.draft(part, list(question.arms))
+            g = prediction(question, draft.encoding, draft.finish(None), "the model", inside)
+        except Error as error:
+            where = f"For {self.label!r}, with fold {fold + 1} of {self._folds} held out"
+            raise type(error)(f"{where}: {error}") from None
+        return only(inside, g)
+
+
+def _recipe(specification: Specification, given: object, estimator: str) -> Recipe:
+    own: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"predictors": given}
+    for name in own:
+        require_choice("candidates", name, ("predictors", "learner", "estimator"))
+    if not any(isinstance(value, Density) for value in own.values()):
+        own.setdefault("estimator", estimator)
+    require_choice("estimator", own.get("estimator", "om"), _FITS)
+    return read_recipe(specification, *map(own.get, ("predictors", "learner", "estimator")))
+
+
+class Comparison(Result):
+    """What `cross_validate` gives.
+
+    Attributes:
+        best: The candidate that does best on the first metric, by the first estimator. It is None
+            with `by`, or if that metric does not rank models.
+    """
+
+    best: str | None = None
+
+
+def cross_validate(
+    specification: Specification,
+    candidates: object,
+    under: object,
+    folds: object,
+    metrics: object,
+    threshold: object,
+    choices: Choices,
+) -> Comparison:
+    choices.refuse_targeted("cross_validate")
+    if not isinstance(candidates, Mapping) or not candidates:
+        raise SpecificationError(
+            "`cross_validate` takes a dict of candidates, such as {'small': ['age'], 'large': "
+            "['age', 'sex']}."
+        )
+    count = whole_number("folds", folds, 2, MOST_FOLDS)
+    scores = {
+        str(name): OutOfFold(str(name), _recipe(specification, own, choices.estimators[0]), count)
+        for name, own in candidates.items()
+    }
+    wanted = Wanted("mse" if metrics is None else metrics, threshold)
+    question = Question(specification, choices, scores, (), "training", True, count)
+    arms = [question.arm(under)]
+    question.prepare(arms, naive_ignores_arm=question.setting.name == "observational")
+    question.notes.add(
+        f"Each candidate was fitted {count} times, and predicts only the fold that it did not "
+        "see. The intervals take those predictions as fixed."
+    )
+    result = Answer(question, wanted.lines(question, arms)).result(kind=Comparison)
+    assert isinstance(result, Comparison)
+    name, metric = next(iter(wanted.metrics.items()))
+    sign = _BEST_IS_LEAST.get(metric) if isinstance(metric, str) else 1
+    table = result.to_polars().filter(metric=name, estimator=choices.estimators[0])
+    table = table.unique("model", keep="first", maintain_order=True).drop_nulls("estimate")
+    if sign and not choices.by and table.height:
+        result.best = table.sort(sign * table["estimate"], maintain_order=True)["model"][0]
+        result.notes.append(f"{result.best!r} has the best {name}.")
+    return result

@@ -1,0 +1,191 @@
+"""The stack with its rows numbered, for folds, for resampling, and to take predictions back.
+
+Rows are numbered by their contents, so the order in which they came never matters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cfsql.builder import numbering, text
+from cfsql.builder.layers import expression
+from cfsql.builder.nodes import (
+    ONE,
+    TRUE,
+    Array,
+    Column,
+    Keyword,
+    Node,
+    apply,
+    both,
+    combine,
+    either,
+    number,
+)
+from cfsql.data.cohort import Cohort
+from cfsql.data.variables import Variable
+from cfsql.engines.arrays import to_vectors
+from cfsql.engines.duck import DuckDB
+from cfsql.engines.rows import MAX, Rows
+from cfsql.errors import DataError, SpecificationError, count
+
+ROW, UNIT = Column("row_id"), Column("unit")
+# How often a row is drawn: once, except in a bootstrap replicate.
+COUNT = Column("k")
+# The folds that learners are cross-fitted over, and those of a cross-validation.
+FOLD, HELD_OUT = Column("fold"), Column("held_out")
+FOLDS = 5
+# A seeded number in [0, 1) for each row.
+DRAW = Column("draw")
+
+_PERSON = Column("person")
+_MODULUS = 2**31 - 1
+_CHUNK_VALUES = 2**23
+
+# Takes a matrix of columns x rows, and gives a value for each row.
+Scorer = Callable[[Array], Array]
+
+
+def _hash(x: Node, seed: int, purpose: int) -> Node:
+    salts = np.random.default_rng([seed % 2**63, purpose]).integers(1, _MODULUS, 4)
+    terms = {name: Keyword(str(salt)) for name, salt in zip("abcd", salts, strict=True)}
+    return apply("resampling/hash", "hash", x=x, **terms)
+
+
+def _fold(folds: int, seed: int, purpose: int) -> Node:
+    values = {"unit": _PERSON, "folds": Keyword(str(folds))}
+    start = _hash(apply("resampling/folds", "run", **values), seed, purpose)
+    return apply("resampling/folds", "fold", start=start, **values)
+
+
+class Units:
+    """A unit is a cluster or else a row. Folds also keep the rows of one `id` together."""
+
+    def __init__(self, cohort: Cohort, variables: Sequence[Variable], held_out: int) -> None:
+        self.engine, self._design = cohort.stack.engine, cohort.design
+        self._followers: list[Rows] = []
+        self._tables: list[str] = []
+        # The cross-fitted learners whose predictions are columns here.
+        self.learned: dict[Node, Any] = {}
+        query = self._query(cohort, variables, held_out)
+        if isinstance(self.engine, DuckDB) and cohort.stack.table in self.engine.held:
+            self._use(self.engine.hold(self.engine.arrow(numbering.in_order(query))))
+        else:
+            self._use(self.engine.materialise("numbered", query))
+        ((last,),) = Rows(self.engine, self.table).aggregate([(MAX, ROW)])
+        self.size = last + 1
+
+    def _query(self, cohort: Cohort, variables: Sequence[Variable], held_out: int) -> str:
+        stack, design, dialect = cohort.stack, cohort.design, self.engine.dialect
+        # Under a declared design, units outside the domain are drawn too.
+        declared = design.among(filter(design.is_declared, design.samples))
+        sampled = either(both(design.frame, declared), cohort.rows.where)
+        query = text.rows_of(stack.table, expression(sampled, dialect))
+
+        def label(option: str) -> list[str]:
+            having = [sample for sample in design.samples if design.has(option, sample)]
+            if not having:
+                return []
+            own = combine(
+                "CASE WHEN has THEN x END", has=design.among(having), x=stack.design[option].node
+            )
+            return [numbering.label(expression(own, dialect))]
+
+        strata, clusters = ["s", *label("strata")], label("cluster")
+        people = [numbering.label(stack.identifier.name)] if stack.identifier else []
+        own = sorted(variables, key=lambda v: (v.text not in stack.roles.covariates, v.text))
+        own.sort(key=lambda v: v in (stack.outcome, stack.treatment))
+        contents = [v.name for v in own] + [n for n in ("w", "f") if n in stack.design_names]
+        order = numbering.row_number([*strata, *clusters, *contents, *people])
+        query = numbering.with_columns(query, {ROW.name: order})
+
+        def rank(*labels: str) -> str:
+            keys = numbering.first_known(*labels, ROW.name)
+            return numbering.rank([*strata, *keys]) if labels else ROW.name
+
+        ranks = {UNIT.name: rank(*clusters), _PERSON.name: rank(*clusters, *people)}
+        seed = stack.roles.seed
+        columns = {
+            COUNT: ONE,
+            FOLD: _fold(FOLDS, seed, 0),
+            HELD_OUT: _fold(held_out, seed, 1),
+            DRAW: combine("a / b", a=_hash(ROW, seed, 2), b=number(_MODULUS)),
+        }
+        return numbering.with_columns(
+            numbering.with_columns(query, ranks),
+            {column.name: expression(node, dialect) for column, node in columns.items()},
+        )
+
+    def _use(self, table: str) -> None:
+        if not self.engine.views_need_their_sources:
+            self.close()
+        self.table = table
+        self._tables.append(table)
+        for rows in self._followers:
+            rows.table = table
+
+    def lead(self, rows: Rows) -> None:
+        """Make some rows read the numbered table, with whatever columns it comes to have."""
+        if rows not in self._followers:
+            self._followers.append(rows)
+        rows.table = self.table
+
+    def close(self) -> None:
+        while self._tables:
+            self.engine.drop(self._tables.pop())
+
+    def require_folds(self, cohort: Cohort, folds: int, purpose: str) -> None:
+        """Refuse samples that cannot be divided fairly."""
+        design, stack = cohort.design, cohort.stack
+        found = cohort.rows.aggregate([("COUNT(DISTINCT {})", _PERSON)], [design.sample])
+        people: dict[int, int] = dict(found)
+        for sample in design.samples:
+            if design.has("frequency", sample) and not design.has("cluster", sample):
+                raise SpecificationError(
+                    f"{purpose} cannot divide rows that have a `frequency` into folds. Give one "
+                    "row for each person."
+                )
+            if people[sample] < folds:
+                unit = "cluster" if design.has("cluster", sample) else "person"
+                raise DataError(
+                    f"{purpose} takes {folds} folds, and the {stack.label(sample)} sample has "
+                    f"{count(people[sample], unit).replace('persons', 'people')}."
+                )
+
+    def _chunks(self, rows: Rows, nodes: Sequence[Node], where: Node) -> Iterator[Array]:
+        outputs = {ROW.name: ROW} | {f"c{at}": node for at, node in enumerate(nodes)}
+        length = max(_CHUNK_VALUES // len(outputs), 1024)
+        for start in range(0, self.size, length):
+            bounds = {"low": Keyword(str(start)), "high": Keyword(str(start + length))}
+            inside = combine("x >= low AND x < high", x=ROW, **bounds)
+            table = self.engine.arrow(rows.select(outputs, both(where, inside)))
+            matrix = np.array(to_vectors(table), float)
+            yield matrix if (np.diff(matrix[0]) > 0).all() else matrix[:, np.argsort(matrix[0])]
+
+    def pull(self, rows: Rows, nodes: Sequence[Node], where: Node = TRUE) -> Array:
+        """Some rows in this process, as a matrix of nodes x rows, in the order of their numbers."""
+        return np.concatenate([chunk[1:] for chunk in self._chunks(rows, nodes, where)], axis=1)
+
+    def attach(self, rows: Rows, nodes: Sequence[Node], scorer: Scorer, where: Node = TRUE) -> Node:
+        """A new column, which a Python function computes from some nodes, a batch at a time."""
+        engine = self.engine
+        name = engine.new_column()
+        if engine.runs_python:
+            outputs = {ROW.name: ROW} | {f"c{at}": node for at, node in enumerate(nodes)}
+            other = engine.scored(rows.select(outputs, where), scorer)
+        else:
+            values = np.zeros(self.size)
+            for chunk in self._chunks(rows, nodes, where):
+                if chunk.size:
+                    values[chunk[0].astype(np.intp)] = scorer(chunk[1:])
+            frame = pl.DataFrame({ROW.name: np.arange(self.size), "value": values}).to_arrow()
+            if isinstance(engine, DuckDB) and self.table in engine.held:
+                self._use(engine.hold(engine.held[self.table].append_column(name, frame["value"])))
+                return Column(name)
+            other = engine.load("scores", frame)
+        self._tables.append(other)
+        joined = numbering.beside(self.table, other, ROW.name, {name: "value"})
+        self._use(engine.materialise("numbered", joined))
+        return Column(name)

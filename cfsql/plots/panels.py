@@ -1,0 +1,79 @@
+"""What the plots of curves share: a panel for each group, and a colour for each series."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from cfsql.results import COLUMNS
+
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
+GREY = "#777777"
+_DASHES = ("-", "--", "-.", ":")
+MOST_PANELS = 36
+
+
+def varying(table: pl.DataFrame, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name in table.columns and table[name].n_unique() > 1]
+
+
+def groups_of(table: pl.DataFrame) -> list[str]:
+    return [name for name in table.columns if name not in COLUMNS]
+
+
+def split(table: pl.DataFrame, names: Sequence[str]) -> Iterator[tuple[str, pl.DataFrame]]:
+    """Each combination of some columns' values, in words, with its rows."""
+    for rows in table.partition_by(names, maintain_order=True) if names else [table]:
+        bare = ("model", "estimator", "setting")
+        words = [f"{rows[n][0]}" if n in bare else f"{n} {rows[n][0]}" for n in names]
+        yield ", ".join(words), rows
+
+
+class Panels:
+    def __init__(
+        self, table: pl.DataFrame, by: Sequence[str], x: str, y: str, is_square: bool = False
+    ) -> None:
+        parts = list(split(table, by))
+        self.figure = figure = Figure(layout="constrained")
+        if len(parts) > MOST_PANELS:
+            figure.suptitle(f"The first {MOST_PANELS} of {len(parts):,} groups")
+        parts = parts[:MOST_PANELS]
+        across = len(parts) if len(parts) <= 3 else math.ceil(len(parts) ** 0.5)
+        down, width = math.ceil(len(parts) / across), 5.5 if len(parts) == 1 else 4.2
+        figure.set_size_inches(width * across * (1 if is_square else 1.2), width * down * 0.95)
+        self._styles: dict[str, dict[str, Any]] = {}
+        self.each: list[tuple[Axes, pl.DataFrame]] = []
+        for at, (title, rows) in enumerate(parts):
+            first = self.each[0][0] if self.each else None
+            axes = figure.add_subplot(down, across, at + 1, sharex=first, sharey=first)
+            axes.set_title(title, loc="left", parse_math=False)
+            axes.set_xlabel(x, parse_math=False)
+            axes.set_ylabel(y, parse_math=False)
+            axes.spines[["top", "right"]].set_visible(False)
+            self.each.append((axes, rows))
+
+    def style(self, series: str) -> dict[str, Any]:
+        """The same in every panel."""
+        turn, colour = divmod(len(self._styles), len(COLOURS))
+        new = {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+        return self._styles.setdefault(series, new)
+
+
+def band(axes: Axes, x: pl.Series, rows: pl.DataFrame, style: dict[str, Any]) -> Any:
+    """Estimates as a line, in their intervals. Gives the line."""
+    low, high = (rows[end].to_numpy() for end in ("conf_low", "conf_high"))
+    axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    return axes.plot(x, rows["estimate"], **style)[0]
+
+
+def legend(axes: Axes, entries: dict[str, Any], place: Any = "best") -> None:
+    if any(entries):
+        found = axes.legend(
+            entries.values(), [" "] * len(entries), loc=place, frameon=False, fontsize="small"
+        )
+        for text, words in zip(found.get_texts(), entries, strict=True):
+            text.set(text=words, parse_math=False)
