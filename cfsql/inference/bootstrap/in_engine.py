@@ -45,7 +45,8 @@ class EngineBatch(Batch):
         counts = engine.load("counts", pl.DataFrame({UNIT.name: unit} | columns).to_arrow())
         names = {name: name for name in columns}
         query = numbering.beside(self._original.table, counts, UNIT.name, names, "INNER")
-        self._rows = rows = Rows(engine, f"({query}) AS drawn_rows", self._original.where)
+        table = engine.materialise("drawn", query)
+        self._rows = rows = Rows(engine, table, self._original.where)
         rows.substitute(COUNT, _DRAWN)
         for node in self.plan.order:
             if isinstance(node, Refitted):
@@ -54,6 +55,7 @@ class EngineBatch(Batch):
             super().run()
         finally:
             rows.release()
+            engine.drop(table)
             engine.drop(counts)
 
     def _within(self, key: Key) -> Key:
