@@ -55,6 +55,20 @@ def test_examples(name, published, capsys):
     assert re.search(rf"^difference .* {published}", capsys.readouterr().out, re.MULTILINE)
 
 
+def test_the_example_of_two_fits(capsys):
+    found = runpy.run_path(str(ROOT / "examples/untreated_risk.py"))
+    assert re.search(r"dr +┆ 0\.1\d+ \(0\.0\d+\)", capsys.readouterr().out)
+    assert one(found["result"], metric="auc", estimator="dr", model="factual")["estimate"] > 0.75
+
+
+@pytest.mark.slow
+def test_the_example_of_forests(public, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["stroke.py", str(public / "ist/ist.csv")])
+    table = runpy.run_path(str(ROOT / "examples/stroke.py"))["table"].filter(metric="auc")
+    assert table["estimate"].min() > 0.7
+    assert set(table.sort("std_error")["setting"][:2]) == {"joint"}
+
+
 def test_the_notebook():
     _, cells = runpy.run_path(str(ROOT / "examples/notebook.py"))["app"].run()
     age = cells["balance"].row(0, named=True)

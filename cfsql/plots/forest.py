@@ -2,6 +2,7 @@
 
 import polars as pl
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, LogLocator
 
 from cfsql.plots.panels import COLOURS, GREY
 
@@ -33,6 +34,12 @@ def forest(table: pl.DataFrame) -> Figure:
         title = f"{metric}, against {rows['versus'][0]}" if contrast else metric
         axes.set_title(title, loc="left", parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
+        if metric in ("ratio", "odds_ratio") and not (rows["conf_low"] <= 0).any():
+            axes.set_xscale("log")
+            narrow = axes.dataLim.x1 < 4 * axes.dataLim.x0
+            axes.xaxis.set_major_locator(AutoLocator() if narrow else LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
         if contrast or metric in ("coefficient", "odds_ratio"):
             axes.axvline(_NO_EFFECT.get(metric, 0), color="black", linewidth=0.6)
     return figure
