@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
 class Error(Exception):
@@ -30,6 +31,16 @@ class EngineError(Error):
 
 class AnalysisWarning(UserWarning):
     """A result stands, but needs care. Its `notes` keep the same text."""
+
+
+class Problem(NamedTuple):
+    """Something wrong with the data, as `check` lists it."""
+
+    message: str
+    sample: str | None = None
+    column: str | None = None
+    rows: int | None = None
+    severity: str = "error"
 
 
 def count(number: float, noun: str) -> str:

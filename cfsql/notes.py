@@ -4,6 +4,7 @@
 class Notes:
     def __init__(self) -> None:
         self._is_warning: dict[str, bool] = {}
+        self.assumptions: list[str] = []
 
     def add(self, *texts: str) -> None:
         for text in texts:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from cfsql.display import MOST_ROWS_SHOWN, Printable, Shown
 from cfsql.errors import Error, require_choice
 from cfsql.notes import Notes
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _ALWAYS = dict.fromkeys(["metric", "estimator", "setting", "population", "under"], pl.String)
 _WHERE_THEY_APPLY = {
     **dict.fromkeys(["model", "versus", "term"], pl.String),
-    "threshold": pl.Float64,
+    **dict.fromkeys(["threshold", "tilt", "tilt_versus"], pl.Float64),
     "bin": pl.Int64,
 }
 _NUMBERS = {
@@ -29,21 +29,21 @@ _NUMBERS = {
     "n": pl.Int64,
     "ess": pl.Float64,
 }
-_OF_TESTS = {"p_value": pl.Float64}
+_OF_TESTS = {"p_value": pl.Float64, "verdict": pl.String, "precision_gain": pl.Float64}
 LABELS = {**_ALWAYS, **_WHERE_THEY_APPLY}
 COLUMNS = (*LABELS, *_NUMBERS, *_OF_TESTS)
 
 DIALECTS = ("duckdb", "postgres", "spark", "snowflake", "bigquery", "databricks", "trino")
 
 _HEADING_COLUMNS = ("estimator", "setting", "population", "se_method")
-_MOST_ROWS_SHOWN = 60
 
 
-class Result:
+class Result(Printable):
     """Estimates with their intervals, one to a row.
 
     Attributes:
         notes: What was dropped, trimmed or doubtful. Warnings come first.
+        assumptions: What must be true for the estimates to mean what they say.
     """
 
     def __init__(
@@ -54,10 +54,12 @@ class Result:
         write_sql: Callable[[pl.DataFrame, str], str],
         dialect: str,
         picture: str = "forest",
+        drawing: Mapping[str, Any] | None = None,
     ) -> None:
-        """`picture` names the function of `cfsql.plots` that draws it."""
+        """`picture` names the function of `cfsql.plots` that draws it, with `drawing`."""
         self.notes = notes.all()
-        self.warnings = notes.warnings
+        self.warnings, self.assumptions = notes.warnings, notes.assumptions
+        self._by, self._drawing = list(by), drawing or {}
         self._write_sql, self._dialect, self._picture = write_sql, dialect, picture
         used, tests = (
             {n: kind for n, kind in optional.items() if any(r.get(n) is not None for r in records)}
@@ -81,7 +83,7 @@ class Result:
         """The estimates and their intervals, as a Matplotlib figure."""
         from cfsql import plots  # Matplotlib is slow to import
 
-        figure: Figure = getattr(plots, self._picture)(self._table)
+        figure: Figure = getattr(plots, self._picture)(self._table, **self._drawing)
         return figure
 
     @cached_property
@@ -94,53 +96,25 @@ class Result:
         require_choice("dialect", dialect, DIALECTS)
         return self._write_sql(self._table, dialect)
 
-    def _layout(self) -> tuple[str, list[tuple[str, bool, list[str]]], list[str]]:
-        """A heading, the columns as (name, is numeric, cells), and the lines below them."""
+    def _layout(self) -> tuple[list[Shown], list[str]]:
         table = self._table
         same = [name for name in _HEADING_COLUMNS if table[name].drop_nulls().n_unique() == 1]
         heading = ", ".join(f"{name}: {table[name].drop_nulls()[0]}" for name in same)
         decimals = _decimals(table["std_error"])
         columns = [
-            (
-                column.name,
-                column.dtype.is_numeric(),
-                [_cell(column.name, value, decimals) for value in column],
-            )
-            for column in table.head(_MOST_ROWS_SHOWN).drop(same)
+            pl.Series(column.name, [_cell(column.name, v, decimals) for v in column], pl.String)
+            for column in table.head(MOST_ROWS_SHOWN).drop(same)
             if column.name != "under" or not column.is_null().all()
         ]
-        hidden = table.height - _MOST_ROWS_SHOWN
-        below = [f"{hidden:,} more rows are in `to_polars()`."] if hidden > 0 else []
-        below += [f"{'Warning' if n in self.warnings else 'Note'}: {n}" for n in self.notes]
-        return heading, columns, below
+        numeric = [column.name for column in table if column.dtype.is_numeric()]
+        hidden = table.height - MOST_ROWS_SHOWN
+        more = [f"{hidden:,} more rows are in `to_polars()`."] * (hidden > 0)
+        return [Shown(heading, pl.DataFrame(columns), numeric)], more + self._below()
 
-    def __repr__(self) -> str:
-        heading, columns, below = self._layout()
-        padded = []
-        for name, is_numeric, cells in columns:
-            width = max(map(len, [name, *cells]))
-            padded.append(
-                [c.rjust(width) if is_numeric else c.ljust(width) for c in [name, *cells]]
-            )
-        lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-        return "\n".join([heading, *lines, *below])
-
-    def _repr_html_(self) -> str:
-        heading, columns, below = self._layout()
-
-        def cell(tag: str, text: str, is_numeric: bool) -> str:
-            side = "right" if is_numeric else "left"
-            return f'<{tag} style="text-align: {side}; padding: 0.2em 0.6em">{escape(text)}</{tag}>'
-
-        header = "".join(cell("th", name, is_numeric) for name, is_numeric, _ in columns)
-        cells = [
-            [cell("td", text, is_numeric) for text in texts] for _, is_numeric, texts in columns
-        ]
-        body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
-        notes = "".join(f"<p>{escape(line)}</p>" for line in below)
+    def _below(self) -> list[str]:
+        notes = [f"{'Warning' if n in self.warnings else 'Note'}: {n}" for n in self.notes]
         return (
-            f"<div><table><caption>{escape(heading)}</caption><thead><tr>{header}</tr></thead>"
-            f"<tbody>{body}</tbody></table>{notes}</div>"
+            notes + ["Assumptions:"] * bool(self.assumptions) + [f"- {a}" for a in self.assumptions]
         )
 
 
@@ -157,6 +131,6 @@ def _cell(column: str, value: object, decimals: int) -> str:
         return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
     if isinstance(value, float) and column == "p_value":
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if isinstance(value, float) and column == "threshold":
-        return f"{value:.4g}"
-    return " ".join(str(value).splitlines())
+    if isinstance(value, float) and column in ("threshold", "tilt", "tilt_versus"):
+        return f"{value:z.4g}"
+    return f"{value:.2f}" if column == "precision_gain" else str(value)

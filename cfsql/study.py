@@ -8,15 +8,20 @@ from typing import Any, Protocol, Self, TypeVar, Unpack
 
 from cfsql import progress
 from cfsql.analyses import curves, effects, evaluation, fitting
+from cfsql.analyses.balance import Balance, balance
+from cfsql.analyses.benchmark import Subject, benchmark
+from cfsql.analyses.benchmark_curves import benchmark_model
+from cfsql.analyses.check import Check, check
 from cfsql.analyses.cross_validation import Comparison, cross_validate
 from cfsql.analyses.density import Density
 from cfsql.analyses.options import Options, read_options
+from cfsql.analyses.overlap import Overlap, overlap
 from cfsql.analyses.publish import publish
 from cfsql.analyses.specification import Asked, specify
 from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import Connections
 from cfsql.engines.threads import one_blas_thread
-from cfsql.errors import AnalysisWarning, Error
+from cfsql.errors import AnalysisWarning, Error, SpecificationError
 from cfsql.nuisance.models import GLM, Cells, Known, Learner
 from cfsql.prediction.model import Model
 from cfsql.results import Result
@@ -34,7 +39,10 @@ Prediction = str | Model | Learner | Estimator
 Predictions = Prediction | Sequence[Prediction] | Mapping[str, Prediction]
 Metrics = str | Sequence[str | Mapping[str, str]] | Mapping[str, str] | None
 Thresholds = float | Sequence[float] | None
-Answered = TypeVar("Answered", bound=Result | Model)
+Answered = TypeVar("Answered", bound=Result | Model | Check)
+
+_TILTS = ("tilt", "tilt_function")
+_OF_ESTIMATES = ("estimator", "bootstrap", "interval", "confidence", *_TILTS)
 
 
 class Study:
@@ -46,7 +54,7 @@ class Study:
 
     Args:
         data: One stacked table. Or give `trial`, `observational` and `target` separately.
-        outcome: Binary (0/1, boolean, yes/no) or continuous.
+        outcome: Binary (0/1, boolean, yes/no) or continuous. The diagnostics need none.
         treatment: Any two or more levels. Leave it out to move a mean or a model as it is.
         covariates: The terms that every nuisance model has by default.
         source: In a stacked table, 1 for the trial and 0 for the target.
@@ -72,7 +80,7 @@ class Study:
         trial: object = None,
         observational: object = None,
         target: object = None,
-        outcome: str,
+        outcome: str | None = None,
         treatment: str | None = None,
         covariates: Sequence[str] | None = None,
         source: str | None = None,
@@ -123,6 +131,33 @@ class Study:
             self.close()
             raise
 
+    def check(self, *, setting: str | None = None, population: str | None = None) -> Check:
+        """Every problem in the data at once, and the flow of rows. It fits nothing."""
+        return self._ask(
+            "check", check, read_options({"setting": setting, "population": population})
+        )
+
+    def balance(
+        self,
+        under: object = None,
+        *,
+        terms: Sequence[str] | None = None,
+        **options: Unpack[Options],
+    ) -> Balance:
+        """The covariates by sample and arm, and their differences before and after weighting.
+
+        Args:
+            under: The arms to weight. By default, all of them.
+            terms: What to describe. By default, the covariates and the terms of the weights.
+        """
+        choices = read_options(options, "balance", (*_OF_ESTIMATES, "normalize"))
+        return self._ask("balance", balance, under, terms, choices)
+
+    def overlap(self, under: object = None, **options: Unpack[Options]) -> Overlap:
+        """The scores, the largest weights, and the part of the target that the source lacks."""
+        choices = read_options(options, "overlap", (*_OF_ESTIMATES, "normalize"))
+        return self._ask("overlap", overlap, under, choices)
+
     def mean(self, under: object = None, **options: Unpack[Options]) -> Result:
         """The population's mean outcome, had everyone taken the arm (or each arm) `under`."""
         return self._ask("mean", effects.mean, under, read_options(options))
@@ -172,7 +207,14 @@ class Study:
                 `learner` and `estimator`. Each is compared with the first.
             metrics: As in `evaluate`. By default "mse".
         """
-        arguments = (candidates, under, folds, metrics, threshold, read_options(options))
+        arguments = (
+            candidates,
+            under,
+            folds,
+            metrics,
+            threshold,
+            read_options(options, "cross_validate", _TILTS),
+        )
         return self._ask("cross_validate", cross_validate, *arguments)
 
     def evaluate(
@@ -237,6 +279,49 @@ class Study:
         arguments = (predictions, under, threshold, read_options(options))
         return self._ask("decision_curve", curves.decision_curve, *arguments)
 
+    def benchmark(
+        self,
+        under: object = None,
+        versus: object = None,
+        *,
+        predictions: Predictions | None = None,
+        metrics: Metrics = None,
+        threshold: Thresholds = None,
+        predictors: Sequence[str] | GLM | None = None,
+        at: Mapping[str, Any] | None = None,
+        against: Sequence[float] | Mapping[str, float] | None = None,
+        margin: float | Mapping[str, float] | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The trial's estimate against the observational sample's, over one population.
+
+        It compares the mean `under` an arm or, with `versus`, an effect.
+
+        Args:
+            predictions: Compare their `metrics`, as in `evaluate`.
+            predictors: Compare the model of `fit`: its coefficients, and its curve `at` values.
+            against: A published (estimate, low, high), to stand in for the second source.
+            margin: The largest difference that would not matter; or a dict of them, by metric.
+        """
+        subject = Subject(under, versus, predictions, metrics, threshold)
+        choices = read_options(options, "benchmark", _TILTS)
+        others = {
+            "predictions": predictions,
+            "metrics": metrics,
+            "threshold": threshold,
+            "against": against,
+        }
+        for name, value in others.items() if predictors is not None else [("at", at)]:
+            if value is not None:
+                raise SpecificationError(
+                    "`at` needs `predictors`."
+                    if name == "at"
+                    else f"`{name}` cannot go with `predictors`."
+                )
+        if predictors is not None:
+            return self._ask("benchmark", benchmark_model, subject, predictors, at, margin, choices)
+        return self._ask("benchmark", benchmark, subject, against, margin, choices)
+
     def publish(self, schema: str, **options: Unpack[Options]) -> Result:
         """Write the study into a schema of its `con`, as relations that any SQL client can read.
 
@@ -244,7 +329,7 @@ class Study:
         `weights` and `masses` are those of each arm's mean, under `options`. Its `estimates` also
         hold every result of this study so far.
         """
-        return self._ask("publish", publish, schema, read_options(options))
+        return self._ask("publish", publish, schema, read_options(options, "publish", _TILTS))
 
     def _ask(self, name: str, verb: Callable[..., Answered], *arguments: object) -> Answered:
         if not self._close.alive:
@@ -254,7 +339,7 @@ class Study:
                 result = verb(self._specification, *arguments)
             finally:
                 self._specification.release()
-            if verb is not publish:
+            if name not in ("publish", "balance", "overlap") and not isinstance(result, Check):
                 self._specification.history.append(Asked(name, arguments, result))
         for warning in result.warnings:
             warnings.warn(warning, AnalysisWarning, stacklevel=3)

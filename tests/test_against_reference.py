@@ -135,9 +135,9 @@ def test_influence_values_are_finite_differences(study, name, monkeypatch):
         )
         for line, z in zip(lines, rows.T[1:], strict=True):
             seen[line.masses[0].estimator, line.labels["metric"], 0] = z
-        return answer
+        return answer.result()
 
-    monkeypatch.setattr(evaluation, "Answer", capture)
+    monkeypatch.setattr(evaluation, "answer", capture)
     wanted = expected(name)
     evaluate(study, CASES[name], list(dict.fromkeys(metric for _, metric, _ in wanted)))
     order = np.argsort(build(CASES[name])[2].data["x1"])

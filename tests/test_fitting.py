@@ -31,6 +31,7 @@ def test_training_rows_are_not_evaluated(tmp_path):
     halves.fit(["x1"], 0).save(tmp_path / "half.json")
     half, everything = cfsql.load_model(tmp_path / "half.json"), whole.fit(["x1"], 0)
     by_column = cfsql.Study(data, split="d", **STACKED).fit(["x1"], 0)
+    wider = data.filter(s=0).with_columns(pl.col("ward").replace("surgical", "medical"))
     for opened, model in [
         (whole, everything),
         (whole, half),
@@ -38,6 +39,10 @@ def test_training_rows_are_not_evaluated(tmp_path):
         (cfsql.Study(data.reverse(), split=0.5, seed=1, **STACKED), half),
         (cfsql.Study(data, split="NOT d", **STACKED), by_column),
         (cfsql.Study(data.filter(~pl.col("d")), **STACKED), by_column),
+        (cfsql.Study(data, **ROLES), everything),
+        (whole, cfsql.Study(data, **ROLES).fit(["x1"], 0)),
+        (cfsql.Study(data, **STACKED | {"covariates": ["factor(f)"]}), whole.fit(["f"], 0)),
+        (cfsql.Study(trial=data.filter(s=1), target=wider, **ROLES), whole.fit(["ward"], 0)),
     ]:
         for verb in (opened.evaluate, opened.calibration, opened.roc, opened.decision_curve):
             with pytest.raises(cfsql.SpecificationError, match=r"trained on these rows.*`split=`"):
@@ -181,6 +186,33 @@ def test_cross_validation_is_a_fit_for_each_fold(study, monkeypatch, form):
     models = dict.fromkeys(["outcome_model", "treatment_model", "selection_model"], terms)
     wanted = cfsql.Study(pl.concat(parts), **roles, **models).evaluate("g", 0, metrics="mse")
     assert_same(result, wanted, tolerance=1e-7)
+
+
+def test_folds_do_not_leak_the_outcomes_of_rows_that_are_alike():
+    rng, areas = np.random.default_rng(0), []
+    for _ in range(10):
+        noise = pl.DataFrame({"site": rng.integers(40, size=2000), "y": rng.integers(2, size=2000)})
+        opened = cfsql.Study(noise, outcome="y", covariates=["factor(site)"])
+        areas.append(one(opened.cross_validate({"m": ["factor(site)"]}, metrics="auc"))["estimate"])
+    assert np.mean(areas) == pytest.approx(0.5, abs=0.02)
+
+
+def test_density_computes_functions_of_what_it_draws():
+    data = density_world(3000, np.random.default_rng(0))
+    tables = [
+        cfsql.Study(data, **ROLES, outcome_model=["x1", "x2", *terms])
+        .fit(cfsql.Density(["x1"]), 0)
+        .risk_table()
+        for terms in (["x2 * x2", "x1 * x2"], ["x2^2", "(x1 * x2)"])
+    ]
+    assert_same(*tables)
+    with pytest.raises(cfsql.SpecificationError, match="`x2` must be a term"):
+        cfsql.Study(data, **ROLES, outcome_model=["x1", "(x1 * x2)"]).fit(cfsql.Density(["x1"]), 0)
+
+
+def test_a_model_of_another_arm_is_pointed_out():
+    opened = cfsql.Study(simulate(), split=0.5, **ROLES)
+    assert "predicts under '1'" in opened.evaluate(opened.fit(["x1"], 1), 0).warnings[0]
 
 
 def test_cross_validation_chooses_by_the_counterfactual_loss():

@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
@@ -199,6 +200,35 @@ def test_a_learner_without_weights_gets_resampled_rows():
     model = cfsql.Study(data, **ROLES).fit(["x1"], 1, estimator="ipw", learner=learner)
     assert abs(model.predict({"x1": 0})) < 0.1  # unweighted, it would be 0.41
     assert any("resampled in proportion" in note for note in model.notes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_classifier_without_weights_learns_chances(seed):
+    data = simulate(4000)
+    opened = cfsql.Study(data, seed=seed, **ROLES)
+    found = opened.fit(["x1"], 0, estimator="om", learner=LinearDiscriminantAnalysis()).predict(
+        data
+    )
+    assert np.abs(found - opened.fit(["x1"], 0, estimator="om").predict(data)).mean() < 0.02
+
+
+def test_rows_reach_a_learner_in_no_order():
+    data, opened = simulate(), cfsql.Study(simulate(binary=False), **ROLES)
+    seen = list(opened.fit(["x1"], estimator="naive", learner=Memoriser()).learner.seen_)
+    assert abs(np.corrcoef(seen, np.arange(data.height))[0, 1]) < 0.15
+
+
+def test_a_learner_that_refuses_a_row_is_named():
+    encode = make_column_transformer((OneHotEncoder(), ["site"]))
+    data = simulate().with_columns(
+        site=pl.when(pl.col("x1") == pl.max("x1")).then(99).otherwise("site")
+    )
+    roles = ROLES | {
+        "covariates": ["site"],
+        "outcome_model": make_pipeline(encode, LogisticRegression()),
+    }
+    with pytest.raises(cfsql.DataError, match=r"Pipeline, as the outcome model.*unknown categ"):
+        cfsql.Study(data, **roles).mean(0)
 
 
 @pytest.mark.local

@@ -99,7 +99,7 @@ def test_weights_masses_and_balance(con):
         .to_dicts()
     )
     target, source = DATA.filter(s=0)["x1"], DATA.filter(s=1, a=1)["x1"]
-    assert x1["smd_before"] == pytest.approx((source.mean() - target.mean()) / target.std(ddof=0))
+    assert x1["smd_before"] == pytest.approx((source.mean() - target.mean()) / target.std())
     assert female["smd_after"] == pytest.approx(0, abs=1e-10)
 
 

@@ -39,6 +39,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_docs(page, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -1,15 +1,18 @@
 """Estimates the lines of a question, and lays them out as a result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
-from cfsql.analyses import cautions
+from cfsql.analyses import agreement, cautions
+from cfsql.analyses.assumptions import assumptions
 from cfsql.analyses.question import Question
+from cfsql.analyses.sensitivity import Sensitivity
 from cfsql.builder.nodes import Array, Column, Node, Total, beneath, combine
 from cfsql.builder.script import Script, as_numbers
 from cfsql.data.units import COUNT
@@ -43,19 +46,42 @@ class Answer:
     """The estimates of some lines, and of `others`, which are wanted for their covariance."""
 
     def __init__(
-        self, question: Question, lines: Sequence[Line], others: Sequence[Estimand] = ()
+        self,
+        question: Question,
+        lines: Sequence[Line],
+        others: Sequence[Estimand] = (),
+        views: Sequence[Question] = (),
     ) -> None:
+        """`views` are the question in each setting, if its lines compare them."""
         self.question, self.lines = question, lines
         self._masses = list(dict.fromkeys(masses for line in lines for masses in line.masses))
-        sums = [node for sums in cautions.weight_sums(question).values() for node in sums]
+        checks = (
+            agreement.disagreements(question) if question.setting.is_joint and not views else []
+        )
+        views, checked = views or [question], [own.estimand for own in checks]
+        sums = [n for view in views for own in cautions.weight_sums(view).values() for n in own]
         sums += [masses.ess for masses in self._masses]
+        sums += [masses.tilt.shift for masses in self._masses if masses.tilt]
         shown = list(dict.fromkeys(line.estimand for line in lines))
         wanted = list(dict.fromkeys(line.estimand for line in lines if line.needs_error))
-        self.estimation = Estimation(question.cohort, [*shown, *others], question.groups, sums)
-        self._estimates = self.estimation.estimates(wanted, question.freedom)
-        cautions.note_weights(question)
+        self.estimation = Estimation(
+            question.cohort, [*shown, *others, *checked], question.groups, sums
+        )
+        self._estimates = self.estimation.estimates(wanted + checked, question.freedom)
+        agreement.warn_of_disagreement(question, checks, self._estimates)
+        for view in views:
+            cautions.note_weights(view)
+        choices, cohort = question.choices, question.cohort
+        question.notes.assumptions = assumptions(
+            question.stack,
+            question.setting,
+            choices.estimators,
+            bool(choices.tilt),
+            cohort.drops_rows,
+        )
         self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
         self._replicates = self._bootstrap(others) if question.choices.bootstrap else {}
+        self._note_tilts()
         self._note_degenerate(self._withhold_errors())
 
     def _bootstrap(self, others: Sequence[Estimand]) -> dict[Estimand, Array]:
@@ -142,7 +168,7 @@ class Answer:
         return float(min(freedom, 2 * found.effective_units) if is_uneven else freedom)
 
     def _labels(self, line: Line) -> dict[str, Any]:
-        setting = self.question.setting
+        setting = line.masses[0].expectations.weighting.setting
         shared = {"setting": setting.name, "population": setting.population}
         return shared | {"estimator": line.masses[0].estimator} | line.labels
 
@@ -167,19 +193,60 @@ class Answer:
             "conf_low": low,
             "conf_high": high,
             "se_method": "bootstrap" if self._replicates else "sandwich",
-            "p_value": p_value(value, error, freedom) if line.is_tested else None,
+            "p_value": _test(value, error, line.estimand.scale, freedom)
+            if line.is_tested
+            else None,
         }
 
-    def result(self, picture: str = "forest", kind: type[Result] = Result) -> Result:
+    def result(
+        self,
+        picture: str = "forest",
+        kind: type[Result] = Result,
+        *,
+        records: Sequence[Mapping[str, Any]] | None = None,
+        by: Sequence[str] = (),
+        drawing: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """`records` stand in for the lines' own, and `by` names their further columns."""
         question, cohort = self.question, self.question.cohort
-        records = [
-            self.record(line, group) | cohort.levels(group)
-            for group, line in product(question.groups, self.lines)
-            if not (line.is_point and math.isnan(self._estimates[line.estimand, group].value))
+        if records is None:
+            records = [
+                self.record(line, group) | cohort.levels(group)
+                for group, line in product(question.groups, self.lines)
+                if not (line.is_point and math.isnan(self._estimates[line.estimand, group].value))
+            ]
+        script = self._script()
+        if len(records) > len(self.lines) * len(question.groups):
+            script = partial(as_numbers, "Some of them are computed outside SQL")
+        by = [*by, *(factor.text for factor in cohort.by)]
+        return kind(
+            records, by, question.notes, script, question.stack.engine.dialect, picture, drawing
+        )
+
+    def shifts(self) -> pl.DataFrame:
+        """What each tilt does to the mean of each arm's unseen outcomes."""
+        cohort, found = self.question.cohort, {}
+        for line in (line for line in self.lines if len(line.masses) == 1):
+            tilt, labels = line.masses[0].tilt, {n: line.labels[n] for n in ("under", "tilt")}
+            values = cohort.rows.value(tilt.shift) if tilt else np.zeros(len(cohort.groups.parts))
+            for group in self.question.groups:
+                found[*labels.values(), group] = (
+                    labels | cohort.levels(group) | {"shift": values[group]}
+                )
+        return pl.DataFrame(list(found.values()), infer_schema_length=None).fill_nan(None)
+
+    def _note_tilts(self) -> None:
+        thin = [
+            abs(masses.tilt.eta)
+            for masses, group in product(self._masses, self.question.groups)
+            if masses.tilt
+            and self._sizes[masses][group] < min(cautions.LOW_ESS, masses.sources[group] / 2)
         ]
-        by = [factor.text for factor in cohort.by]
-        dialect = question.stack.engine.dialect
-        return kind(records, by, question.notes, self._script(), dialect, picture)
+        if thin and not self.question.outcome.is_binary:
+            self.question.notes.warn(
+                f"From a tilt of ±{min(thin):g}, a few extreme outcomes carry the estimate, and "
+                "its interval may be too narrow. Use smaller tilts, or a bounded `tilt_function`."
+            )
 
     def _script(self) -> Any:
         question, cohort = self.question, self.question.cohort
@@ -210,7 +277,20 @@ class Answer:
 
 
 def answer(question: Question, lines: Sequence[Line], picture: str = "forest") -> Result:
-    return Answer(question, lines).result(picture)
+    found = Answer(question, lines)
+    if not question.choices.tilt or picture != "forest":
+        return found.result(picture)
+    result = found.result("sensitivity", Sensitivity)
+    assert isinstance(result, Sensitivity)
+    result.shifts = found.shifts()
+    result.note_tipping_points(question.outcome.is_binary)
+    return result
+
+
+def _test(value: float, error: float, scale: str, freedom: float) -> float | None:
+    if scale == "log":
+        return p_value(math.log(value), error / value, freedom)
+    return p_value(value, error, freedom)
 
 
 def _has_rows(masses: Sequence[Masses]) -> list[Node]:
@@ -222,7 +302,7 @@ def _has_rows(masses: Sequence[Masses]) -> list[Node]:
 def _people(line: Line, group: int) -> int:
     """Naive arms are separate rows; other estimators analyse the same rows for every arm."""
     counts = [masses.people[group] for masses in line.masses]
-    return sum(counts) if line.masses[0].estimator == "naive" else counts[0]
+    return sum(counts) if line.masses[0].estimator == "naive" else max(counts)
 
 
 def _fault(line: Line, found: Estimate, is_explained: bool) -> str | None:

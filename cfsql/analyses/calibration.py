@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from cfsql.analyses.question import Question, Scored
+from cfsql.analyses.question import Question
+from cfsql.analyses.reading import Scored
 from cfsql.builder.nodes import (
     EVERYONE,
     ONE,

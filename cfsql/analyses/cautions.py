@@ -76,7 +76,7 @@ def note_weights(question: Question) -> None:
 
 def lonely_groups(question: Question, masses: Masses) -> set[int]:
     """The groups whose outcomes all come from one unit, and so cannot show how much they vary."""
-    cohort, (source, *others) = question.cohort, question.setting.sources
+    cohort, (source, *others) = question.cohort, masses.expectations.weighting.setting.sources
     if others or not cohort.design.has("cluster", source):
         return {group for group in question.groups if masses.sources[group] == 1}
     columns = cohort.design.unit_columns(source)

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import polars as pl
+
 from cfsql.analyses.answer import Answer
 from cfsql.analyses.density import Density
 from cfsql.analyses.evaluation import Wanted
 from cfsql.analyses.fitting import Recipe, read_recipe
 from cfsql.analyses.options import Choices, whole_number
-from cfsql.analyses.question import Question, Score
+from cfsql.analyses.question import Question
+from cfsql.analyses.reading import Reading, Score
 from cfsql.analyses.scores import prediction
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import Node, add, is_in, negation, only
@@ -19,7 +22,15 @@ from cfsql.results import Result
 
 MOST_FOLDS = 100
 _FITS = ("naive", "om", "ipw", "dr")
-_BEST_IS_LEAST = {"mse": 1, "mae": 1, "log_loss": 1, "ici": 1, "auc": -1, "scaled_brier": -1}
+_BEST_IS_LEAST = {
+    "mse": 1,
+    "mae": 1,
+    "log_loss": 1,
+    "ici": 1,
+    "auc": -1,
+    "scaled_brier": -1,
+    "net_benefit": -1,
+}
 
 
 class OutOfFold(Score):
@@ -64,7 +75,7 @@ class Comparison(Result):
 
     Attributes:
         best: The candidate that does best on the first metric, by the first estimator. It is None
-            with `by`, or if that metric does not rank models.
+            with several groups or thresholds, or if that metric does not rank models.
     """
 
     best: str | None = None
@@ -91,7 +102,9 @@ def cross_validate(
         for name, own in candidates.items()
     }
     wanted = Wanted("mse" if metrics is None else metrics, threshold)
-    question = Question(specification, choices, scores, (), "training", True, count)
+    question = Question(
+        specification, choices, Reading(scores, side="training", needs_numbers=True, held_out=count)
+    )
     arms = [question.arm(under)]
     question.prepare(arms, naive_ignores_arm=question.setting.name == "observational")
     question.notes.add(
@@ -103,8 +116,8 @@ def cross_validate(
     name, metric = next(iter(wanted.metrics.items()))
     sign = _BEST_IS_LEAST.get(metric) if isinstance(metric, str) else 1
     table = result.to_polars().filter(metric=name, estimator=choices.estimators[0])
-    table = table.unique("model", keep="first", maintain_order=True).drop_nulls("estimate")
-    if sign and not choices.by and table.height:
+    table = table.filter(pl.col("versus").is_null()) if "versus" in table.columns else table
+    if sign and table.height == len(scores) and (table := table.drop_nulls("estimate")).height:
         result.best = table.sort(sign * table["estimate"], maintain_order=True)["model"][0]
         result.notes.append(f"{result.best!r} has the best {name}.")
     return result

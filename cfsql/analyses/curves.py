@@ -11,7 +11,8 @@ from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.evaluation import open_evaluation, read_thresholds
 from cfsql.analyses.metrics import Performance
 from cfsql.analyses.options import Choices, checked_number, several, whole_number
-from cfsql.analyses.question import Arm, Question, Scored
+from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.reading import Scored
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import EVERYONE, Array, Key, Node, apply, combine, number
 from cfsql.engines.quantiles import quantiles
@@ -35,8 +36,13 @@ def _curves(
     question: Question, arms: Sequence[Arm]
 ) -> Iterator[tuple[dict[str, object], Masses, Scored]]:
     for estimator, arm, model in product(question.choices.estimators, arms, question.scores):
-        labels: dict[str, object] = {"under": question.arm_text(arm), "model": model}
-        yield labels, question.masses(estimator, arm), question.scores[model]
+        for tilt in question.tilts(arm):
+            labels: dict[str, object] = {
+                "under": question.arm_text(arm),
+                "model": model,
+                "tilt": tilt,
+            }
+            yield labels, question.masses(estimator, arm, tilt), question.scores[model]
 
 
 def _read_bins(bins: object) -> int | list[float]:

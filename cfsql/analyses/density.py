@@ -5,16 +5,17 @@ it. A number is normal about a linear regression, and each level is a logistic r
 the rows that no earlier level has taken.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from cfsql import progress
 from cfsql.analyses.answer import Answer
-from cfsql.analyses.freezing import columns_of, freeze
+from cfsql.analyses.freezing import freeze
 from cfsql.analyses.question import Question
 from cfsql.analyses.stages import Draft, require_few
 from cfsql.builder.nodes import (
@@ -32,7 +33,7 @@ from cfsql.builder.nodes import (
     only,
 )
 from cfsql.data import expressions
-from cfsql.data.terms import Part, Term
+from cfsql.data.terms import Part, Term, columns_of
 from cfsql.data.variables import UNKNOWN, Factor, Variable
 from cfsql.engines.arrays import Vector, evaluate
 from cfsql.engines.quantiles import quantiles
@@ -87,6 +88,17 @@ class Step(NamedTuple):
     level: int = 0
 
 
+class Variables(NamedTuple):
+    """Those of the outcome model."""
+
+    # The ones that the predictors settle, at each point of the grid.
+    settled: dict[Node, Vector]
+    drawn: list[Variable]
+    # Numbers that are computed from other columns, with their SQL; and the drawn columns.
+    derived: dict[Variable, str]
+    columns: dict[str, Variable]
+
+
 def integrated(question: Question, terms: Sequence[Term], sides: list[Masses]) -> Draft:
     if not isinstance(question.specification.outcome_model.given, GLM) or question.cohort.gaps:
         raise SpecificationError(
@@ -96,8 +108,8 @@ def integrated(question: Question, terms: Sequence[Term], sides: list[Masses]) -
         question, own_columns(question.stack.catalog.names, terms), question.weighting.target.where
     )
     axes, points = _grid(question, encoding)
-    given, others = _variables(question, terms, encoding, points)
-    steps, last_levels = _steps(question, terms, others)
+    variables = _variables(question, terms, points)
+    steps, last_levels = _steps(question, terms, variables.drawn)
     by_block: dict[Node, glm.FittedGLM] = {
         fit.own: fit for fit in question.weighting.fitter.memory.fits.values()
     }
@@ -108,12 +120,9 @@ def integrated(question: Question, terms: Sequence[Term], sides: list[Masses]) -
     ] + [Estimand(step.variance) for step in steps if step.variance]
     require_few(len(parameters))
     progress.step("integrating the outcome model")
-    integral = _Integral(question, steps, last_levels, mus)
+    integral = _Integral(question, points, variables, steps, last_levels, mus)
     size = len(next(iter(points.values())))
-    found = [
-        integral({node: values[at : at + _POINTS_AT_ONCE] for node, values in given.items()})
-        for at in range(0, size, _POINTS_AT_ONCE)
-    ]
+    found = [integral(slice(at, at + _POINTS_AT_ONCE)) for at in range(0, size, _POINTS_AT_ONCE)]
     estimates, slopes = (np.concatenate(own, axis=1) for own in zip(*found, strict=True))
     is_risk = by_block[mus[0].origin].regression.family == "binomial"
 
@@ -161,9 +170,8 @@ def _is_flag(question: Question, x: Node) -> bool:
 
 
 def _variables(
-    question: Question, terms: Sequence[Term], encoding: Encoding, points: dict[str, list[Any]]
-) -> tuple[dict[Node, Vector], list[Variable]]:
-    """The values at each point of the variables that the predictors settle; and the others."""
+    question: Question, terms: Sequence[Term], points: dict[str, list[Any]]
+) -> Variables:
     stack, names = question.stack, question.stack.catalog.names
     texts: dict[Variable, str] = {}
     for term, arm in product([*terms, *question.specification.outcome_model.terms], question.arms):
@@ -174,19 +182,39 @@ def _variables(
                 text = expressions.with_treatment(text, stack.treatment.text, level, names)
             if variable is not stack.treatment:
                 texts[variable] = text
-    settled = [v for v, t in texts.items() if expressions.columns_of(t, names) <= set(points)]
-    wanted = [(texts[variable], isinstance(variable, Factor)) for variable in settled]
-    given = {}
-    for variable, column in zip(settled, read_columns(points, None, wanted)[0][1:], strict=True):
+    reads = {v: expressions.columns_of(text, names) for v, text in texts.items()}
+    settled = [v for v in texts if reads[v] <= set(points)]
+    columns = {
+        n: v for v in texts if (n := expressions.find_name(texts[v], names)) and v not in settled
+    }
+    derived = {}
+    for v in (v for v in texts if v not in (*settled, *columns.values())):
+        is_tied = reads[v] & set(points) or any(reads[v] & reads[o] for o in texts if o is not v)
+        if is_tied and not isinstance(v, Factor) and not _is_flag(question, v.node):
+            derived[v] = texts[v]
+            for name in sorted(reads[v] - set(points) - set(columns)):
+                raise SpecificationError(
+                    f"`Density` draws `{name}` to compute `{v.text}`, so `{name}` must be a term "
+                    "of the outcome model too."
+                )
+    drawn = [v for v in texts if v not in settled and v not in derived]
+    drawn.sort(key=lambda v: (v not in columns.values(), v.text, v.name))
+    return Variables(_computed({v: texts[v] for v in settled}, points), drawn, derived, columns)
+
+
+def _computed(texts: Mapping[Variable, str], columns: Mapping[str, Any]) -> dict[Node, Vector]:
+    wanted = [(text, isinstance(variable, Factor)) for variable, text in texts.items()]
+    found = {}
+    for variable, column in zip(texts, read_columns(columns, None, wanted)[0][1:], strict=True):
         is_factor = isinstance(variable, Factor)
         own = np.array([*map(variable.code, column)] if isinstance(variable, Factor) else column)
         if column.has_nulls() or not np.isfinite(own).all() or (is_factor and UNKNOWN in own):
             raise SpecificationError(
-                f"`{variable.text}` has no known value at some points of `Density`'s grid over "
-                f"{', '.join(encoding.columns)}. Make it a column, or use a regression."
+                f"`{variable.text}` has no known value at some of the points or draws of "
+                "`Density`. Make it a column, or use a regression."
             )
-        given[variable.node] = own
-    return given, sorted((v for v in texts if v not in settled), key=lambda v: (v.text, v.name))
+        found[variable.node] = own
+    return found
 
 
 def _steps(
@@ -231,12 +259,19 @@ class _Integral:
     """At some points: each side's mean, and the slopes of their difference in every parameter."""
 
     def __init__(
-        self, question: Question, steps: list[Step], last_levels: dict[Node, int], mus: list[Fit]
+        self,
+        question: Question,
+        points: Mapping[str, list[Any]],
+        variables: Variables,
+        steps: list[Step],
+        last_levels: dict[Node, int],
+        mus: list[Fit],
     ) -> None:
         from scipy.special import ndtri
         from scipy.stats import qmc
 
         self._steps, self._last_levels, self._mus = steps, last_levels, mus
+        self._points, self._variables = points, variables
         sobol = qmc.Sobol(max(len(steps), 1), rng=question.stack.roles.seed % 2**63)
         self._uniform = sobol.random(DRAWS).T.clip(1e-12)
         self._normal = ndtri(self._uniform)
@@ -246,9 +281,20 @@ class _Integral:
             if step.variance
         }
 
-    def __call__(self, points: dict[Node, Vector]) -> tuple[Array, Array]:
-        size = len(next(iter(points.values())))
-        known = {node: values.repeat(DRAWS) for node, values in points.items()}
+    def _derived(self, points: slice, known: Mapping[Node, Vector]) -> dict[Node, Vector]:
+        columns = {
+            name: pl.Series(own[points]).gather(np.arange(len(own[points])).repeat(DRAWS))
+            for name, own in self._points.items()
+        }
+        for name, variable in self._variables.columns.items():
+            columns[name] = pl.Series(known[variable.node])
+            if isinstance(variable, Factor):
+                columns[name] = pl.Series(variable.known_levels).gather(columns[name])
+        return _computed(self._variables.derived, columns)
+
+    def __call__(self, points: slice) -> tuple[Array, Array]:
+        size = len(next(iter(self._points.values()))[points])
+        known = {node: own[points].repeat(DRAWS) for node, own in self._variables.settled.items()}
         known |= {node: np.full(size * DRAWS, level) for node, level in self._last_levels.items()}
 
         def values(*nodes: Node) -> Array:
@@ -267,6 +313,7 @@ class _Integral:
                 is_open = known[x].reshape(size, DRAWS) == self._last_levels[x]
                 known[x][(is_open & (uniform < mean)).ravel()] = step.level
                 scores.append(is_open * ((uniform < mean) - mean))
+        known |= self._derived(points, known) if self._variables.derived else {}
         sides = values(*self._mus)
         gap = sides[0] - sides[1:].sum(axis=0)
         gap -= gap.mean(axis=1, keepdims=True)

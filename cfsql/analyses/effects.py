@@ -4,20 +4,26 @@ from collections.abc import Sequence
 from itertools import product
 
 from cfsql.analyses.answer import Line, answer
-from cfsql.analyses.metrics import mean_of
 from cfsql.analyses.options import Choices, several
 from cfsql.analyses.question import Arm, Question
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import apply, combine
 from cfsql.errors import SpecificationError
 from cfsql.inference.estimates import Estimand
+from cfsql.inference.masses import mean_of
 from cfsql.results import Result
 
 
-def mean_line(question: Question, estimator: str, arm: Arm) -> Line:
-    masses = question.masses(estimator, arm)
+def mean_line(question: Question, estimator: str, arm: Arm, tilt: float | None = None) -> Line:
+    masses = question.masses(estimator, arm, tilt)
     estimand = Estimand(mean_of(masses), "logit" if question.outcome.is_binary else "linear")
-    return Line({"metric": "mean", "under": question.arm_text(arm)}, estimand, (masses,))
+    labels = {"metric": "mean", "under": question.arm_text(arm), "tilt": tilt}
+    return Line(labels, estimand, (masses,))
+
+
+def mean_lines(question: Question, arms: Sequence[Arm]) -> list[Line]:
+    pairs = product(question.choices.estimators, arms)
+    return [mean_line(question, e, arm, tilt) for e, arm in pairs for tilt in question.tilts(arm)]
 
 
 def contrast(name: str, line: Line, baseline: Line) -> Estimand:
@@ -40,9 +46,17 @@ def mean(specification: Specification, under: object, choices: Choices) -> Resul
     question = Question(specification, choices)
     arms = read_arms(question, under)
     question.prepare(arms)
-    return answer(
-        question, [mean_line(question, e, a) for e, a in product(choices.estimators, arms)]
-    )
+    return answer(question, mean_lines(question, arms))
+
+
+def reference_arm(question: Question, arms: Sequence[Arm], versus: object) -> Arm:
+    """It may go unnamed if just one other arm remains."""
+    levels = question.stack.treatment.known_levels if question.stack.treatment else []
+    others = [level for at, level in enumerate(levels) if at not in arms]
+    reference = question.arm(others[0] if versus is None and len(others) == 1 else versus, "versus")
+    if reference in arms:
+        raise SpecificationError(f"`under` and `versus` are both {versus!r}. Name two arms.")
+    return reference
 
 
 def effect(specification: Specification, under: object, versus: object, choices: Choices) -> Result:
@@ -50,26 +64,30 @@ def effect(specification: Specification, under: object, versus: object, choices:
         raise SpecificationError("An effect needs a study with a `treatment`. Use `mean`.")
     question = Question(specification, choices)
     arms = read_arms(question, under)
-    assert question.stack.treatment
-    others = [
-        level for at, level in enumerate(question.stack.treatment.known_levels) if at not in arms
-    ]
-    reference = question.arm(others[0] if versus is None and len(others) == 1 else versus, "versus")
-    if reference in arms:
-        raise SpecificationError(f"`under` and `versus` are both {versus!r}. Name two arms.")
+    reference = reference_arm(question, arms, versus)
     question.prepare([*arms, reference])
     return answer(question, effect_lines(question, arms, reference))
 
 
 def effect_lines(question: Question, arms: Sequence[Arm], reference: Arm) -> list[Line]:
+    """One grid of tilts moves all arms together. With one for each arm, every pair is compared."""
     names = ["difference", "ratio", "odds_ratio"] if question.outcome.is_binary else ["difference"]
-    lines = []
+    is_by_arm, lines = isinstance(question.choices.tilt, dict), []
     for estimator in question.choices.estimators:
-        *means, baseline = (mean_line(question, estimator, arm) for arm in [*arms, reference])
-        lines += [*means, baseline]
-        for line, name in product(means, names):
+        means, baselines = (
+            [
+                mean_line(question, estimator, arm, tilt)
+                for arm in own
+                for tilt in question.tilts(arm)
+            ]
+            for own in (arms, [reference])
+        )
+        lines += means + baselines
+        for line, baseline, name in product(means, baselines, names):
             labels = line.labels | {"metric": name, "versus": baseline.labels["under"]}
-            lines.append(
-                Line(labels, contrast(name, line, baseline), line.masses + baseline.masses)
-            )
+            labels["tilt_versus"] = baseline.labels["tilt"] if is_by_arm else None
+            if is_by_arm or line.labels["tilt"] == baseline.labels["tilt"]:
+                lines.append(
+                    Line(labels, contrast(name, line, baseline), line.masses + baseline.masses)
+                )
     return lines

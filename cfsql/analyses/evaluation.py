@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from cfsql.analyses.answer import Answer, Line
+from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.calibration import FITTED
 from cfsql.analyses.effects import contrast, read_arms
 from cfsql.analyses.metrics import CONTINUOUS, Performance, has_threshold, read_metrics
 from cfsql.analyses.options import Choices, checked_number, several
 from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.reading import Reading
 from cfsql.analyses.scores import read_scores
 from cfsql.analyses.specification import Specification
 from cfsql.builder.formulas import Formula
@@ -23,7 +24,7 @@ def open_evaluation(
 ) -> tuple[Question, list[Arm]]:
     choices.refuse_targeted(verb)
     question = Question(
-        specification, choices, read_scores(specification, predictions), side="test"
+        specification, choices, Reading(read_scores(specification, predictions), side="test")
     )
     arms = read_arms(question, under)
     question.prepare(arms, naive_ignores_arm=question.setting.name == "observational")
@@ -40,7 +41,7 @@ def evaluate(
 ) -> Result:
     wanted = Wanted(metrics, threshold)
     question, arms = open_evaluation(specification, predictions, under, choices, "evaluate")
-    return Answer(question, wanted.lines(question, arms)).result()
+    return answer(question, wanted.lines(question, arms))
 
 
 def read_thresholds(given: object) -> list[float]:
@@ -69,14 +70,22 @@ class Wanted:
         self.metrics = self.metrics or read_metrics(usual)
         _require_defined(question, self.metrics, self._thresholds)
         pairs = product(question.choices.estimators, arms)
-        return [line for estimator, arm in pairs for line in self._lines(question, estimator, arm)]
+        return [
+            line
+            for estimator, arm in pairs
+            for tilt in question.tilts(arm)
+            for line in self._lines(question, estimator, arm, tilt)
+        ]
 
-    def _lines(self, question: Question, estimator: str, arm: Arm) -> Iterator[Line]:
-        masses = question.masses(estimator, arm)
+    def _lines(
+        self, question: Question, estimator: str, arm: Arm, tilt: float | None
+    ) -> Iterator[Line]:
+        masses = question.masses(estimator, arm, tilt)
         each = {name: Performance(question, masses, own) for name, own in question.scores.items()}
         for name, metric in self.metrics.items():
             for threshold in self._thresholds if has_threshold(metric) else [None]:
                 labels = {"metric": name, "under": question.arm_text(arm), "threshold": threshold}
+                labels["tilt"] = tilt
                 first, *others = lines = [
                     Line(labels | {"model": model}, own.estimand(metric, threshold), (masses,))
                     for model, own in each.items()
@@ -100,11 +109,13 @@ def _require_defined(
         )
     if "net_benefit" in built_in and 1 in thresholds:
         raise SpecificationError("'net_benefit' needs a `threshold` below 1.")
-    for text, _, _, certain, _ in question.scores.values():
-        if certain and "log_loss" in built_in:
+    for score in question.scores.values():
+        if score.certain and "log_loss" in built_in:
+            remedy = "Bound it with an expression, such as `0.001 + 0.998 * risk`"
             raise DataError(
-                f"`{text}` is exactly 0 or 1 in {count(certain, 'row')}, so 'log_loss' may be "
-                "infinite. Bound it with an expression, such as `0.001 + 0.998 * risk`."
+                f"`{score.label}` is exactly 0 or 1 in {count(score.certain, 'row')}, so "
+                "'log_loss' may be infinite. "
+                f"{remedy if score.is_column else 'Use `mse`, or a smoother model'}."
             )
     for name, metric in metrics.items():
         if isinstance(metric, Formula):

@@ -6,8 +6,10 @@ from typing import Any
 from cfsql.analyses import density, effects, stages
 from cfsql.analyses.answer import Answer
 from cfsql.analyses.density import Density
+from cfsql.analyses.freezing import freeze
 from cfsql.analyses.options import Choices
 from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.data.terms import Part, Term
 from cfsql.errors import SpecificationError
@@ -36,9 +38,17 @@ class Recipe:
         return () if self.by else self.terms
 
     def draft(self, question: Question, arms: list[Arm]) -> stages.Draft:
-        sides = [question.masses(self.estimator, arm) for arm in arms]
+        if any(question.tilts(arm)[1:] for arm in arms):
+            raise SpecificationError(
+                "`fit` gives one model, so it takes one `tilt` for each arm. Call it for each "
+                "tilt; the study reuses its nuisance models."
+            )
+        if question.choices.tilt and isinstance(self.given, Density):
+            raise SpecificationError("`Density` cannot take a `tilt`. Use a regression or `Cells`.")
+        sides = [question.masses(self.estimator, arm, *question.tilts(arm)) for arm in arms]
         if isinstance(self.given, GLM):
-            return stages.regression(question, self.given, self.terms, sides)
+            encoding = freeze(question, self.terms, stages.population(question, sides))
+            return stages.regression(question, self.given, encoding, sides)
         if isinstance(self.given, Learner):
             return stages.learner(question, self.given, self.terms, sides)
         build = stages.cells if isinstance(self.given, Cells) else density.integrated
@@ -105,13 +115,15 @@ def fit(
             "`bootstrap` gives no valid interval for a `learner`'s predictions. Leave it out."
         )
     choices = choices.of_fit(recipe.estimator, recipe.by)
-    question = Question(specification, choices, None, recipe.predictors, "training", is_learner)
+    question = Question(
+        specification,
+        choices,
+        Reading(predictors=recipe.predictors, side="training", needs_numbers=is_learner),
+    )
     is_naive = recipe.estimator == "naive" and versus is None
     arms = [None if is_naive and under is None else question.arm(under)]
     if versus is not None:
-        arms.append(question.arm(versus, "versus"))
-        if arms[0] == arms[1]:
-            raise SpecificationError(f"`under` and `versus` are both {versus!r}. Name two arms.")
+        arms.append(effects.reference_arm(question, arms, versus))
     is_factual = is_naive and (under is None or question.setting.name == "observational")
     question.prepare(arms, naive_ignores_arm=is_factual)
     return Model(_contents(question, recipe, arms, is_factual))
@@ -119,14 +131,21 @@ def fit(
 
 def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: bool) -> Contents:
     draft = recipe.draft(question, arms)
-    overall = effects.mean_line(question, recipe.estimator, arms[0])
+    overall = effects.mean_line(question, recipe.estimator, arms[0], *question.tilts(arms[0]))
     if isinstance(recipe.given, Learner):
         overall = overall._replace(needs_error=False)
     answer = Answer(question, draft.lines or [overall], draft.others)
     surface = draft.finish(answer)
+    if question.choices.interval == "percentile":
+        question.notes.add(
+            "The coefficients have percentile intervals. Those of predictions are Wald intervals "
+            "from the replicates' covariance."
+        )
     named: dict[str, Any] = {
         "under": None if is_factual else question.arm_text(arms[0]),
         "versus": question.arm_text(arms[1]) if arms[1:] else None,
+        "tilt": question.tilts(arms[0])[0],
+        "tilt_versus": question.tilts(arms[1])[0] if arms[1:] else None,
     }
     records = [
         answer.record(line, group) | named for line in answer.lines for group in question.groups
@@ -147,7 +166,7 @@ def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: b
     roles, notes = question.stack.roles, question.notes
     return Contents(
         labels,
-        roles.outcome,
+        question.stack.outcome.text,
         roles.treatment,
         question.outcome.is_binary,
         draft.encoding,
@@ -155,5 +174,6 @@ def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: b
         records if draft.lines else [],
         notes.all(),
         notes.warnings,
+        notes.assumptions,
         provenance(question.stack, question.variables, question.setting.sources),
     )

@@ -6,18 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import TRUE, Node, both, combine
+from cfsql.builder.nodes import TRUE, Node, both, combine, is_finite
 from cfsql.data import expressions
-from cfsql.data.terms import Term
+from cfsql.data.terms import Term, columns_of
 from cfsql.data.variables import Factor
+from cfsql.engines.base import NUMBERS
 from cfsql.engines.rows import COUNT_IF, MAX, MIN
 from cfsql.nuisance.basis import variable_of
 from cfsql.prediction.encoding import Encoding
-
-
-def columns_of(names: Sequence[str], terms: Sequence[Term]) -> list[str]:
-    texts = [part.text for term in terms for part in term.parts]
-    return list(dict.fromkeys(c for t in texts for c in sorted(expressions.columns_of(t, names))))
 
 
 def freeze(question: Question, terms: Sequence[Term], population: Node) -> Encoding:
@@ -38,13 +34,15 @@ def freeze(question: Question, terms: Sequence[Term], population: Node) -> Encod
                 levels = [variable.level(code) for code, _ in sorted(found)]
                 codings[part] = replace(codings[part], levels=tuple(levels))
                 usual[column] = levels
-            elif column and column not in usual:
-                x, where = variable.node, both(population, cohort.is_usable(variable))
-                measures = [(MIN, x), (MAX, x), (COUNT_IF, combine("x <> FLOOR(x)", x=x))]
-                ((low, high, fractions),) = cohort.rows.aggregate(measures, where=where)
-                usual[column] = [] if low is None else _round_numbers(low, high, not fractions)
-                if catalog.own_kind(column) == "boolean":
-                    usual[column] = [bool(value) for value in usual[column]]
+    for column in (column for column in columns if column not in usual):
+        if catalog.own_kind(column) == "boolean":
+            usual[column] = [False, True]
+        elif catalog.own_kind(column) in NUMBERS:
+            x = catalog.number(column).node
+            measures = [(MIN, x), (MAX, x), (COUNT_IF, combine("x <> FLOOR(x)", x=x))]
+            where = both(population, is_finite(x))
+            ((low, high, fractions),) = cohort.rows.aggregate(measures, where=where)
+            usual[column] = [] if low is None else _round_numbers(low, high, not fractions)
     kinds = {text: catalog.own_kind(text) for text in [*columns, *(p.text for p in codings)]}
     usual_values = {column: usual[column] for column in columns if column in usual}
     return Encoding(tuple(terms), codings, tuple(columns), kinds, usual_values)

@@ -10,7 +10,20 @@ import duckdb
 from cfsql.analyses.metrics import METRICS, binary_metric, has_threshold
 from cfsql.builder import macro_text
 from cfsql.builder.macro_text import Line, Macro
-from cfsql.builder.nodes import ONE, Column, Held, Key, Named, Node, apply, both, combine, only
+from cfsql.builder.nodes import (
+    ONE,
+    Column,
+    Held,
+    Key,
+    Named,
+    Node,
+    Total,
+    apply,
+    both,
+    combine,
+    only,
+    times,
+)
 from cfsql.engines.duck import DuckDB
 from cfsql.errors import SpecificationError
 from cfsql.inference.in_sql import influence
@@ -113,17 +126,17 @@ def _metric_lines(arm: _Arm) -> list[Line]:
 
 
 def _balance(arm: _Arm) -> Mapping[str, Node]:
-    values = {
-        "t": arm.t,
-        "r": arm.r,
-        "own": only(arm.in_arm, arm.c),
-        "x": Column("x"),
-        "grp": _GROUPS,
+    file, x = "diagnostics/balance", Column("x")
+    weights = {"target_mean": arm.t, "source_mean": only(arm.in_arm, arm.c), "weighted_mean": arm.r}
+    means = {
+        name: apply(file, "mean", total=Total(times(w, x), _GROUPS), size=Total(w, _GROUPS))
+        for name, w in weights.items()
     }
-    names = ("target_mean", "source_mean", "weighted_mean")
-    means = {name: apply("diagnostics/balance", name, **values) for name in names}
+    sums = {"size": Total(arm.t, _GROUPS), "squares": Total(times(arm.t, x, x), _GROUPS)}
+    ess = apply("weights/effective_size", "ess", r=arm.t, f=_F, grp=_GROUPS)
+    scale = apply(file, "variance", mean=means["target_mean"], ess=ess, **sums)
     return means | {
-        name: apply("diagnostics/balance", "smd", compared=means[mean], **values, **means)
+        name: apply(file, "smd", mean=means[mean], other_mean=means["target_mean"], scale=scale)
         for name, mean in {"smd_before": "source_mean", "smd_after": "weighted_mean"}.items()
     }
 

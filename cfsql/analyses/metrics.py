@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlglot import exp
-
 from cfsql.analyses.calibration import FITTED, Calibration
-from cfsql.analyses.options import several
-from cfsql.analyses.question import Question, Scored
+from cfsql.analyses.options import own_formula, several
+from cfsql.analyses.question import Question
+from cfsql.analyses.reading import Scored
 from cfsql.builder.formulas import Formula, formula
 from cfsql.builder.nodes import ONE, ZERO, Key, Node, Partner, Running, apply, bind, combine, number
-from cfsql.data import expressions
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.intervals import Scale
-from cfsql.inference.masses import Masses
+from cfsql.inference.masses import Masses, mean_of
+from cfsql.inference.outcomes import Expectations
 
 
 class Metric(NamedTuple):
@@ -70,20 +69,8 @@ def _loss(text: object) -> Formula:
         raise SpecificationError(
             f"There is no metric {text!r}. {suggestion(text, [*METRICS, *FITTED])}"
         )
-    tree = expressions.spelled(text, ("y", "g"))
-    is_text = any(found.is_string for found in tree.find_all(exp.Literal))
-    if is_text or not set() < expressions.columns_of(text, ("y", "g")) <= {"y", "g"}:
-        raise SpecificationError(
-            f"The loss `{text}` must be arithmetic on `y`, the outcome, and `g`, the prediction."
-        )
-    tree = expressions.portable(tree, lambda found: (exp.column(found.name), None))
-    if isinstance(tree, exp.Predicate | exp.Connector | exp.Not):
-        tree = expressions.as_double(tree, "boolean")
-    return Formula(expressions.as_double(tree, "number"))
-
-
-def mean_of(masses: Masses, mass: Node | None = None) -> Node:
-    return apply("metrics/mean", "mean", m1=mass or masses.m1, t=masses.t, grp=masses.groups)
+    wanted = "`y`, the outcome, and `g`, the prediction"
+    return own_formula(text, ("y", "g"), f"The loss `{text}` must be arithmetic on {wanted}.")
 
 
 def binary_metric(metric: str, columns: Mapping[str, Node]) -> Node:
@@ -146,12 +133,12 @@ class Performance:
             return self._r_squared()
         source = formula("losses/absolute", "loss") if isinstance(metric, str) else metric
         loss = bind(source, {"y": masses.y, "g": self.g})
-        return mean_of(masses, masses.of_value(loss, lambda: masses.expectations.of_loss(loss)))
+        return mean_of(masses, masses.of_value(loss, lambda model: model.of_loss(loss)))
 
     def _squared_error(self, g: Node) -> Node:
-        masses, model = self.masses, self.masses.expectations
+        masses = self.masses
 
-        def expected() -> Node:
+        def expected(model: Expectations) -> Node:
             variance = model.residual_variance
             return apply("losses/squared", "expected", mu=model.mu, g=g, residual_variance=variance)
 

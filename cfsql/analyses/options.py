@@ -1,18 +1,23 @@
 """The options that the verbs share, checked."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
 import numpy as np
+from sqlglot import exp
 
+from cfsql.builder.formulas import Formula
+from cfsql.data import expressions
 from cfsql.errors import SpecificationError, require_choice, suggestion
 from cfsql.inference.masses import ESTIMATORS
 from cfsql.inference.targeting import TARGETED
+from cfsql.inference.tilt import Function
 from cfsql.results import COLUMNS
 
-MOST_REPLICATES = 100_000
+MOST_REPLICATES, MOST_TILTS = 100_000, 500
 _MOST_COMPARED = 1_000  # so that a column given by mistake is refused quickly
 
 
@@ -28,6 +33,10 @@ class Options(TypedDict, total=False):
         normalize: Whether to scale the weights to add up to the target. True by default.
         trim: Cap the weights at this multiple of their mean.
         trim_quantile: Cap the weights at this quantile.
+        common_support: Keep only the people whose covariates every arm of the source reaches.
+        tilt: How far the unseen outcomes depart from the source's: a number, a grid of them, or a
+            dict of those by arm.
+        tilt_function: The q(y) of the tilt, in SQL over `y`. By default, `y` itself.
         bootstrap: A number of replicates, whose spread then gives the standard errors.
         interval: With `bootstrap`, "wald" (the default) or "percentile".
         confidence: The level of the intervals. 0.95 by default.
@@ -40,6 +49,9 @@ class Options(TypedDict, total=False):
     normalize: bool
     trim: float | None
     trim_quantile: float | None
+    common_support: bool
+    tilt: float | Sequence[float] | Mapping[Any, float | Sequence[float]] | None
+    tilt_function: str | None
     bootstrap: int | None
     interval: str | None
     confidence: float
@@ -54,6 +66,9 @@ class Choices:
     normalize: bool
     trim: float | None
     trim_quantile: float | None
+    common_support: bool
+    tilt: list[float] | dict[object, list[float]] | None
+    tilt_function: Function | None
     bootstrap: int
     interval: str
     confidence: float
@@ -98,7 +113,30 @@ def checked_number(
     return float(value)
 
 
-def read_options(given: Options) -> Choices:
+def own_formula(text: object, names: tuple[str, ...], fault: str) -> Formula:
+    """A user's arithmetic on some of these names."""
+    if not isinstance(text, str):
+        raise SpecificationError(fault)
+    tree = expressions.spelled(text, names)
+    is_text = any(found.is_string for found in tree.find_all(exp.Literal))
+    if is_text or not set() < expressions.columns_of(text, names) <= set(names):
+        raise SpecificationError(fault)
+    tree = expressions.portable(tree, lambda found: (exp.column(found.name), None))
+    if isinstance(tree, exp.Predicate | exp.Connector | exp.Not):
+        tree = expressions.as_double(tree, "boolean")
+    return Formula(expressions.as_double(tree, "number"))
+
+
+def _flag(given: Mapping[str, Any], option: str, default: bool) -> bool:
+    if not isinstance(value := given.get(option, default), bool | np.bool_):
+        raise SpecificationError(f"`{option}` must be True or False, and not {value!r}.")
+    return bool(value)
+
+
+def read_options(given: Options, verb: str = "", refused: Collection[str] = ()) -> Choices:
+    for name, value in given.items():
+        if name in refused and value is not None:
+            raise SpecificationError(f"`{name}` has no meaning for `{verb}`. Leave it out.")
     for name in given.keys() - Options.__annotations__.keys():
         raise SpecificationError(
             f"There is no option `{name}`. {suggestion(name, Options.__annotations__)}"
@@ -106,16 +144,15 @@ def read_options(given: Options) -> Choices:
     estimators = several("estimator", given.get("estimator", "dr"))
     for estimator in estimators:
         require_choice("estimator", estimator, ESTIMATORS)
-    normalize = given.get("normalize", True)
-    if not isinstance(normalize, bool | np.bool_):
-        raise SpecificationError(f"`normalize` must be True or False, and not {normalize!r}.")
     return Choices(
         estimators,
         given.get("setting"),
         given.get("population"),
         _by(given.get("by")),
-        bool(normalize),
+        _flag(given, "normalize", True),
         *_trims(given.get("trim"), given.get("trim_quantile"), estimators),
+        _flag(given, "common_support", False),
+        *_tilts(given.get("tilt"), given.get("tilt_function"), estimators),
         *_bootstrap(given.get("bootstrap"), given.get("interval")),
         checked_number(
             "confidence", given.get("confidence", 0.95), "in (0, 1)", lambda x: 0 < x < 1
@@ -134,6 +171,33 @@ def whole_number(option: str, value: object, least: int, most: int) -> int:
             f"`{option}` must be a whole number from {least} to {most:,}, and not {value!r}."
         )
     return int(value)
+
+
+def _tilts(given: object, function: object, estimators: list[str]) -> tuple[Any, Function | None]:
+    if given is None:
+        if function is not None:
+            raise SpecificationError("`tilt_function` needs a `tilt`.")
+        return None, None
+    for estimator in set(estimators) - {"om", "ipw", "dr"}:
+        raise SpecificationError(
+            f"`tilt` goes with `om`, `ipw` and `dr`, and not with `{estimator}`."
+        )
+    grids = {
+        level: [
+            checked_number("tilt", eta, "that is finite", np.isfinite) + 0.0
+            for eta in several("tilt", own)
+        ]
+        for level, own in (given.items() if isinstance(given, Mapping) else [(None, given)])
+    }
+    if not grids or math.prod(map(len, grids.values())) > MOST_TILTS:
+        raise SpecificationError(
+            f"`tilt` takes from 1 to {MOST_TILTS} values, or combinations of them."
+        )
+    fault = f"`tilt_function` must be SQL arithmetic on `y`, such as 'ln(y)', and not {function!r}."
+    own = (
+        None if function is None else Function(str(function), own_formula(function, ("y",), fault))
+    )
+    return grids if isinstance(given, Mapping) else grids[None], own
 
 
 def _bootstrap(replicates: object, interval: str | None) -> tuple[int, str]:

@@ -30,11 +30,10 @@ from cfsql.version import __version__
 def _question(specification: Specification, choices: Choices) -> tuple[Question, list[Arm]]:
     """About every arm that the source has."""
     survey = Question(specification, choices)
-    survey.prepare([])
-    arms: list[Arm] = [*sorted({a for s in survey.setting.sources for a in survey.cohort.arms(s)})]
-    question = Question(specification, choices)
-    question.prepare(arms or [None])
-    return question, arms or [None]
+    survey.prepare(None)
+    question = Question(specification, choices)  # whose pooled terms are set to each arm
+    question.prepare(survey.arms)
+    return question, list(survey.arms)
 
 
 class _Columns:
@@ -129,7 +128,14 @@ def _estimates(results: Sequence[Result]) -> pl.DataFrame:
     joined = pl.concat(tables, how="diagonal")
     rounded = pl.col("estimate", "conf_low").round_sig_figs(9)
     labels = pl.exclude(
-        "question", "estimate", "std_error", "conf_low", "conf_high", "ess", "p_value"
+        "question",
+        "estimate",
+        "std_error",
+        "conf_low",
+        "conf_high",
+        "ess",
+        "p_value",
+        "precision_gain",
     )
     return joined.filter(pl.struct(labels, rounded).is_first_distinct())
 
@@ -161,7 +167,15 @@ def publish(specification: Specification, schema: object, choices: Choices) -> R
         "specification": _json(specification.arguments),
         "columns": _json(columns.expressions),
         "questions": _json(
-            [{"verb": a.verb, "arguments": a.arguments, "notes": a.result.notes} for a in asked]
+            [
+                {
+                    "verb": a.verb,
+                    "arguments": a.arguments,
+                    "notes": a.result.notes,
+                    "assumptions": a.result.assumptions,
+                }
+                for a in asked
+            ]
         ),
     }
     frames = {

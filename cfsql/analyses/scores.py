@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cfsql.analyses.options import several
-from cfsql.analyses.question import Question, Score
+from cfsql.analyses.question import Question
+from cfsql.analyses.reading import Score
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import TRUE, Node, both
 from cfsql.data.cohort import Needs
@@ -12,7 +13,7 @@ from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term, parse_terms
 from cfsql.data.variables import Factor
 from cfsql.engines.rows import COUNT_IF
-from cfsql.errors import DataError, SpecificationError, listing
+from cfsql.errors import SpecificationError, listing
 from cfsql.nuisance import learners, scoring, training
 from cfsql.nuisance.basis import variable_of
 from cfsql.nuisance.models import Learner
@@ -25,6 +26,8 @@ from cfsql.prediction.surfaces import Surface
 
 class Stored(Score):
     """A column or an expression."""
+
+    is_column = True
 
     def __init__(self, text: str) -> None:
         self.label, self.parts = text, [Part(text)]
@@ -55,7 +58,8 @@ def prediction(
         return inputs[0]
     assert question.units
     question.notes.add(*learners.scoring_notes(question.cohort))
-    return question.units.attach(rows, inputs, surface.scorer, where)
+    with training.predicting(name):
+        return question.units.attach(rows, inputs, surface.scorer, where)
 
 
 class Fitted(Score):
@@ -86,6 +90,16 @@ class Fitted(Score):
                 f"{self.label!r} was trained on these rows, so it would look better than it is. "
                 "Fit and evaluate it in one study with a `split=`, evaluate it on other data, or "
                 "use `cross_validate`."
+            )
+        under, arms = own.labels["under"], [question.arm_text(arm) for arm in question.arms]
+        if under is not None and question.stack.treatment and under not in arms:
+            question.notes.warn(
+                f"{self.label!r} predicts under {under!r}, and is evaluated under {listing(arms)}."
+            )
+        if own.is_binary != question.outcome.is_binary:
+            question.notes.warn(
+                f"{self.label!r} was fitted on `{own.outcome}`, which is another kind of outcome "
+                f"than `{stack.outcome.text}`."
             )
         return prediction(question, own.encoding, own.surface, repr(self.label))
 
@@ -146,11 +160,8 @@ class Foreign(Score):
         layout = scoring.Layout(names, levels, True, is_nameless=self._names is None)
         scorer = scoring.Scorer(layout, [estimator], False)
         question.notes.add(*learners.scoring_notes(question.cohort))
-        try:
+        with training.predicting(repr(self.label)):
             return question.units.attach(question.cohort.rows, [v.node for v in variables], scorer)
-        except (ValueError, TypeError) as error:
-            cause = str(error).strip().splitlines()[0][:300]
-            raise DataError(f"{self.label!r} cannot predict these rows: {cause}") from error
 
 
 def _columns(texts: list[str], names: Sequence[str]) -> tuple[Term, ...]:

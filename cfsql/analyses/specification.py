@@ -79,7 +79,7 @@ def specify(
     engine: Engine,
     inputs: list[Input],
     *,
-    outcome: str,
+    outcome: str | None,
     treatment: str | None,
     covariates: object,
     source: str | None,
@@ -161,9 +161,9 @@ def _require_columns(catalog: Catalog, roles: Roles) -> None:
         for text in everywhere + [roles.outcome, roles.treatment] * has_outcomes:
             if text is not None and not isinstance(text, float):
                 source.require(text)
-    for text in (roles.outcome, roles.id or roles.outcome):
+    for text in filter(None, (roles.outcome, roles.id)):
         catalog.written(text)
-    if roles.treatment is not None:
+    if roles.treatment is not None and roles.outcome is not None:
         own, other = (
             expressions.spelled(t, catalog.names) for t in (roles.outcome, roles.treatment)
         )

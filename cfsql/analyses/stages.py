@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from cfsql.builder.nodes import Array, Node, apply, both, either
 from cfsql.data.terms import Term
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, DataError, SpecificationError
-from cfsql.inference.estimates import Estimand
+from cfsql.inference.estimates import Estimand, difference
 from cfsql.inference.intervals import critical_value
 from cfsql.inference.masses import Masses
 from cfsql.inference.outcomes import family_of
@@ -44,10 +45,7 @@ class Draft(NamedTuple):
 
 def contrasted(sides: Sequence[Estimand]) -> Estimand:
     first, *others = sides
-    if not others:
-        return first
-    node = apply("metrics/contrasts", "difference", estimate=first.node, baseline=others[0].node)
-    return Estimand(node, "linear", tuple(sides))
+    return difference(first, others[0]) if others else first
 
 
 def population(question: Question, sides: Sequence[Masses]) -> Node:
@@ -55,11 +53,6 @@ def population(question: Question, sides: Sequence[Masses]) -> Node:
     if sides[0].estimator == "naive":
         return either(*[masses.in_arm for masses in sides])
     return question.weighting.target.where
-
-
-def _bound(question: Question, terms: Sequence[Term], sides: Sequence[Masses]) -> Bound:
-    encoding = freeze(question, terms, population(question, sides))
-    return Bound(encoding, encoding.variables(question.stack.catalog))
 
 
 def require_few(coefficients: int) -> None:
@@ -70,8 +63,8 @@ def require_few(coefficients: int) -> None:
         )
 
 
-def regression(question: Question, given: GLM, terms: Sequence[Term], sides: list[Masses]) -> Draft:
-    bound = _bound(question, terms, sides)
+def regression(question: Question, given: GLM, encoding: Encoding, sides: list[Masses]) -> Draft:
+    bound, terms = Bound(encoding, encoding.variables(question.stack.catalog)), encoding.terms
     family = family_of(given, question.outcome, question.stack.outcome.text)
     regressors = [INTERCEPT, *bound.regressors(terms)]
     require_few(len(regressors) * len(sides))
@@ -197,7 +190,11 @@ def learner(
 ) -> Draft:
     assert question.units
     cohort, units, estimator = question.cohort, question.units, given.estimator
-    is_risk, bound = question.outcome.is_binary, _bound(question, terms, sides)
+    encoding = freeze(question, terms, population(question, sides))
+    is_risk, bound = (
+        question.outcome.is_binary,
+        Bound(encoding, encoding.variables(cohort.stack.catalog)),
+    )
     training.require_kind(estimator, "learner", is_risk, False)
     features, layout = bound.features(terms, training.reads_names(estimator))
     progress.step(f"training {type(estimator).__name__}")
@@ -219,11 +216,14 @@ def learner(
                 if isinstance(variable, Factor):
                     support.require_cells(cohort, [variable], source, target)
             return train(masses.y, masses.r, masses.in_arm)
-        main = train(masses.expectations.mu, masses.t, target.where)
+        modelled = replace(masses, estimator="om").m1
+        main = train(
+            apply("models/pseudo_outcome", "y", m1=modelled, c=masses.t), masses.t, target.where
+        )
         if masses.file == "om":
             return main
         form = "as_chance" if hasattr(estimator, "predict_proba") else "residual"
-        residual = apply("models/residual", form, y=masses.y, mu=masses.expectations.mu)
+        residual = apply("models/residual", form, m1=masses.m1, modelled=modelled, r=masses.r)
         return scoring.Corrected(main, train(residual, masses.r, masses.in_arm), is_risk)
 
     surface = BlackBox(scoring.Scorer(layout, [side(masses) for masses in sides], is_risk))

@@ -56,6 +56,18 @@ def distinct(query: str, columns: Sequence[str], limit: int) -> str:
     return f"SELECT {listed} FROM ({query}) AS summed GROUP BY GROUPING SETS ({sets}) LIMIT {limit}"
 
 
+def empty_cells(
+    query: str, columns: Sequence[str], sets: Iterable[Sequence[str]], limit: int
+) -> str:
+    """In each set of columns, the values with some `wanted` and no `have`. Others are NULL."""
+    grouping = ", ".join(f"({', '.join(own)})" for own in sets)
+    return (
+        f"SELECT {', '.join(columns)}, SUM(wanted) AS people FROM ({query}) AS summed "
+        f"GROUP BY GROUPING SETS ({grouping}) HAVING SUM(have) = 0 AND SUM(wanted) > 0 "
+        f"ORDER BY people DESC LIMIT {limit}"
+    )
+
+
 def rows_of(table: str, condition: str = "") -> str:
     return f"SELECT * FROM {table}{f' WHERE {condition}' if condition else ''}"
 

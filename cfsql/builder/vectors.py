@@ -48,6 +48,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     exp.Ln: np.log,
     exp.Greatest: np.maximum,
     exp.Least: np.minimum,
+    exp.Sqrt: np.sqrt,
     exp.Floor: np.floor,
     exp.Ceil: np.ceil,
     exp.Coalesce: _coalesce,

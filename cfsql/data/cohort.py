@@ -53,6 +53,14 @@ def is_present(variable: Variable) -> Node:
     return is_finite(variable.node)
 
 
+def absences(design: Design, needs: Needs) -> dict[Variable, Node]:
+    """Where each variable is needed, and has no value."""
+    return {
+        variable: both(design.among(samples), negation(is_present(variable)))
+        for variable, samples in needs.samples.items()
+    }
+
+
 def key_of(factors: Sequence[Factor], parts: Iterable[tuple[int, ...]]) -> Key:
     """The partition by some factors, which occur in these combinations."""
     if not factors:
@@ -86,7 +94,8 @@ class Cohort:
         self.stack: Stack = design.stack
         self.by = list(by)
         self.gaps: set[Variable] = set()
-        self._needs = needs
+        self._needs, self._known_rows = needs, known_rows
+        self.drops_rows = False
         self._require_columns()
         where = design.domain
         if not self._is_complete(open_rows(self.stack.engine, self.stack.table, where)):
@@ -97,10 +106,14 @@ class Cohort:
         self.groups = key_of(by, [part for _, _, part in self._census])
         self._require_rows()
 
-    def within(self, condition: Node, by: Sequence[Factor]) -> "Cohort":
-        """Some of the rows, which have been checked already."""
+    def within(self, condition: Node, by: Sequence[Factor], table: str | None = None) -> "Cohort":
+        """Some of the rows, which have been checked already. `table` is one that has folds."""
         part = copy(self)
-        part.rows = open_rows(self.stack.engine, self.rows.table, both(self.rows.where, condition))
+        where = both(self.rows.where, condition)
+        part.rows = open_rows(self.stack.engine, table or self.rows.table, where)
+        if table is None:  # the folds of another table would mean other rows
+            part.rows = self._known_rows.setdefault(where, part.rows)
+            part.rows.table = self.rows.table
         part.by = list(by)
         part._census = part._take_census()
         part.groups = key_of(by, [codes for _, _, codes in part._census])
@@ -125,7 +138,7 @@ class Cohort:
                 numbers.setdefault(needed, []).append(variable.node)
         conditions += [(needed, is_finite(add(nodes))) for needed, nodes in numbers.items()]
         faults = [(COUNT_IF, both(needed, negation(present))) for needed, present in conditions]
-        return not any(rows.aggregate(faults)[0])
+        return not faults or not any(rows.aggregate(faults)[0])
 
     def _take_census(self) -> dict[tuple[int, int | None, tuple[int, ...]], float]:
         """The number of people by sample, arm and group."""
@@ -143,10 +156,7 @@ class Cohort:
     def _handle_missing(self, rule: str, notes: Notes) -> Node:
         """Raise, or note what is missing. Gives the condition that the analysed rows meet."""
         design, stack = self.design, self.stack
-        absent = {
-            variable: both(design.among(samples), negation(is_present(variable)))
-            for variable, samples in self._needs.samples.items()
-        }
+        absent = absences(design, self._needs)
         factors = [variable for variable in absent if isinstance(variable, Factor)]
         unknown = either(*[is_in(factor.node, [UNKNOWN]) for factor in factors])
         rows = Rows(stack.engine, stack.table, design.domain)
@@ -176,6 +186,7 @@ class Cohort:
         for sample, (total, dropped) in sorted(count_rows(rows, [incomplete]).items()):
             if dropped:
                 notes.add(f"Dropped {dropped:,} of {count(total, f'{stack.label(sample)} row')}.")
+        self.drops_rows = True
         return negation(incomplete)
 
     def _require_rows(self) -> None:

@@ -1,6 +1,6 @@
 """How each sample was drawn: its weights, frequencies, strata and clusters, checked."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from cfsql.builder import text
 from cfsql.builder.nodes import (
@@ -22,7 +22,7 @@ from cfsql.builder.relations import relation
 from cfsql.data.stack import DESIGN_COLUMNS, Stack
 from cfsql.data.variables import UNKNOWN
 from cfsql.engines.rows import COUNT_IF, Rows
-from cfsql.errors import DataError, SpecificationError, count
+from cfsql.errors import DataError, Problem, SpecificationError, count
 
 SAMPLE = Column("s")
 _WANTED = {
@@ -50,24 +50,31 @@ def _is_bad(option: str, value: Node) -> Node:
 class Design:
     """The design of the samples that one question uses."""
 
-    def __init__(self, stack: Stack, samples: Sequence[int]) -> None:
+    def __init__(
+        self, stack: Stack, samples: Sequence[int], problems: list[Problem] | None = None
+    ) -> None:
+        """What is wrong goes to `problems` or, without that list, is raised."""
         self.stack = stack
         self.samples = tuple(samples)
         self.sample = SAMPLE if self.samples[1:] else Keyword(str(samples[0]))
-        self._kept = Column("kept") if stack.keeps_excluded_rows else TRUE
+        self.kept = Column("kept") if stack.keeps_excluded_rows else TRUE
         self._has = {
             option: {s for s in samples if option in self._declared(s)} for option in DESIGN_COLUMNS
         }
-        self._check()
+        found = list(self._check())
+        if problems is not None:
+            problems += found
+        elif found:
+            raise DataError(found[0].message)
         self.w, self.f = self._column("weights"), self._column("frequency")
         in_samples = TRUE if set(samples) == set(stack.samples) else is_in(SAMPLE, samples)
         flag = "d = 1" if stack.side == "test" else "d = 0"
-        test = TRUE if stack.test is None else combine(flag, d=stack.test.node)
+        test = TRUE if stack.test is None or not stack.side else combine(flag, d=stack.test.node)
         # The frame is what was sampled; the domain is the part of it that is analysed. A split
         # of clusters may leave a stratum just one, so there the other side stays in the frame.
         split_is_domain = any(self.has("strata", s) and self.has("cluster", s) for s in samples)
         self.frame = both(in_samples, _positive(self.f), TRUE if split_is_domain else test)
-        self.domain = both(self.frame, self._kept, test, _positive(self.w))
+        self.domain = both(self.frame, self.kept, test, _positive(self.w))
 
     def _declared(self, sample: int) -> Iterable[str]:
         source = self.stack.samples[sample]
@@ -89,45 +96,48 @@ class Design:
     def _column(self, option: str) -> Node:
         return only(self.among(self._has[option]), Column(DESIGN_COLUMNS[option]), ONE)
 
-    def _check(self) -> None:
+    def _check(self) -> Iterator[Problem]:
         stack = self.stack
         options = [option for option in DESIGN_COLUMNS if self._has[option]]
         if not options and stack.test is None and stack.roles.source is None:
             return
-        conditions = [self._kept, FALSE]
+        conditions = [self.kept, FALSE]
         if stack.test is not None:
             flagged = combine("COALESCE(d = 0 OR d = 1, FALSE)", d=stack.test.node)
-            conditions[1] = both(self._kept, negation(flagged))
+            conditions[1] = both(self.kept, negation(flagged))
         for option in options:
             value = stack.design[option].node
-            applies = self._kept if option == "weights" else TRUE
+            applies = self.kept if option == "weights" else TRUE
             conditions += [both(applies, _is_bad(option, value)), combine("x IS NULL", x=value)]
         counts = count_rows(Rows(stack.engine, stack.table), conditions)
         if unknown := counts.get(UNKNOWN, [0, 0])[1]:
-            raise DataError(
+            message = (
                 f"`{stack.roles.source}` must be 1 in the trial and 0 in the target, and is "
                 f"neither in {count(unknown, 'row')}. Use a condition, such as "
                 "`source=\"study = 'trial'\"`, or leave those rows out with `Source(where=)`."
             )
-        for sample in set(self.samples) & set(counts):
+            yield Problem(message, None, stack.roles.source, unknown)
+        for sample in sorted(set(self.samples) & set(counts)):
             rows, _, unsplit, *found = counts[sample]
             noun = f"{stack.label(sample)} row"
             if unsplit:
                 assert stack.test
-                raise DataError(
+                message = (
                     f"`{stack.test.text}` does not say whether {count(unsplit, noun)} are for "
                     "testing (1) or training (0). Fill it in, or use `Source(where=)`."
                 )
+                yield Problem(message, stack.label(sample), stack.test.text, unsplit)
             for option, bad, null in zip(options, found[::2], found[1::2], strict=True):
                 optional = option in ("cluster", "frequency") and len(self._has[option]) > 1
                 if optional and null == rows and len(stack.samples[sample].samples) > 1:
                     self._has[option].discard(sample)  # this part of the table lacks the column
                 elif bad and self.has(option, sample):
                     fault, remedy = _WANTED[option]
-                    raise DataError(
+                    message = (
                         f"`{stack.design[option].text}` ({option}) is {fault} in "
                         f"{count(bad, noun)}. {remedy}, or leave them out of the data."
                     )
+                    yield Problem(message, stack.label(sample), stack.design[option].text, bad)
 
     def unit_columns(self, sample: int) -> dict[str, Node]:
         """What places a row in the design."""

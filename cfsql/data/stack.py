@@ -36,7 +36,7 @@ CHANGED = "The data have changed since this study first read them. Open a new st
 class Roles:
     """The columns that have a part to play in every question."""
 
-    outcome: str
+    outcome: str | None
     treatment: str | None
     covariates: tuple[str, ...]
     source: str | None
@@ -78,11 +78,20 @@ class Stack:
         )
         return bool(own == other)
 
-    def begin(self, texts: Iterable[str], side: Side, numbered: bool = False) -> None:
+    def begin(
+        self, texts: Iterable[str], side: Side, numbered: bool = False, has_outcome: bool = True
+    ) -> None:
         """Start a question: forget what a failed one asked for, and open this one's columns."""
         catalog, roles = self.catalog, self.roles
         catalog.variables = {k: v for k, v in catalog.variables.items() if v in self._taken}
-        own = [roles.outcome, roles.treatment, roles.source, roles.id, roles.split]
+        self.has_outcome = has_outcome and roles.outcome is not None
+        own = [
+            roles.outcome if self.has_outcome else None,
+            roles.treatment,
+            roles.source,
+            roles.id,
+            roles.split,
+        ]
         own += [text for one in self.inputs for text in one.design.values()]
         self.side = side if roles.split is not None else None
         hashed = bool(side) and isinstance(roles.split, float)
@@ -91,7 +100,8 @@ class Stack:
             everything=hashed and any(split.needs_contents(one, roles.id) for one in self.inputs),
         )
         self.sample = catalog.keep("s", self._sample)
-        self.outcome = catalog.keep("y", self._outcome)
+        if self.has_outcome:
+            self.outcome = catalog.keep("y", self._outcome)
         self.design = {
             option: catalog.keep(option, partial(self._design, option))
             for option in DESIGN_COLUMNS
@@ -112,6 +122,20 @@ class Stack:
         assert self.roles.id
         return self.catalog.labels(self.roles.id, "id", self.catalog.written(self.roles.id), True)
 
+    def has_any(self, variable: Variable) -> bool:
+        """Whether a variable has a value on any row."""
+        query = self._union([variable], self.inputs).sql(self.engine.dialect)
+        return bool(self.engine.query(sql_text.aggregate(query, [f"COUNT({variable.name})"]))[0][0])
+
+    def rows_read(self) -> dict[int, int]:
+        """The rows of each sample, before any `where`."""
+        found = dict.fromkeys(self.samples, 0)
+        for one in self.inputs:
+            query = exp.select(exp.alias_(self.sample.tree(one), "s")).from_(one.table.relation())
+            counted = sql_text.aggregate(query.sql(self.engine.dialect), ["COUNT(*)"], ["s"])
+            found |= dict(self.engine.query(counted))
+        return found
+
     def _flag(self, text: str, name: str) -> Variable:
         return self.catalog.numbers(text, name, self.catalog.written(text), yes_or_no=True)
 
@@ -124,6 +148,7 @@ class Stack:
         return Variable(self.roles.source or "", "s", "integer", trees)
 
     def _outcome(self) -> Variable:
+        assert self.roles.outcome
         written = self.catalog.written(self.roles.outcome)
         written = {one: tree for one, tree in written.items() if SEPARATE_TARGET not in one.samples}
         found = self.catalog.numbers(self.roles.outcome, "y", written, yes_or_no=True)
@@ -264,10 +289,11 @@ class Stack:
     def _is_same(self, old: str, new: str) -> bool:
         """Whether two snapshots agree, so that the models fitted on one hold for the other."""
         sums = ["COUNT(*)"]
+        y = "COALESCE(y, 0)" if any(variable.name == "y" for variable in self._taken) else "0"
         for variable in self._taken:
             sums.append(f"COUNT({variable.name})")
             if isinstance(variable, Factor) or variable.kind == "number":
-                sums.append(f"SUM(ABS({variable.name}) * (1 + ABS(COALESCE(y, 0))))")
+                sums.append(f"SUM(ABS({variable.name}) * (1 + ABS({y})))")
         before, after = (
             np.array(self.engine.query(sql_text.aggregate(sql_text.rows_of(table), sums)), float)
             for table in (old, new)

@@ -1,7 +1,7 @@
 """The terms of a model, as users write them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +33,15 @@ class Term:
 
     text: str
     parts: tuple[Part, ...]
+
+
+def parts_of(terms: Iterable[Term]) -> list[Part]:
+    return [part for term in terms for part in term.parts]
+
+
+def columns_of(names: Collection[str], terms: Iterable[Term]) -> list[str]:
+    each = [sorted(expressions.columns_of(part.text, names)) for part in parts_of(terms)]
+    return list(dict.fromkeys(name for own in each for name in own))
 
 
 def parse_terms(texts: object, names: Collection[str], option: str) -> tuple[Term, ...]:

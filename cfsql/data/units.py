@@ -40,7 +40,7 @@ FOLDS = 5
 # A seeded number in [0, 1) for each row.
 DRAW = Column("draw")
 
-_PERSON = Column("person")
+_PERSON, _PLACE = Column("person"), Column("place")
 _MODULUS = 2**31 - 1
 _CHUNK_VALUES = 2**23
 
@@ -52,12 +52,6 @@ def _hash(x: Node, seed: int, purpose: int) -> Node:
     salts = np.random.default_rng([seed % 2**63, purpose]).integers(1, _MODULUS, 4)
     terms = {name: Keyword(str(salt)) for name, salt in zip("abcd", salts, strict=True)}
     return apply("resampling/hash", "hash", x=x, **terms)
-
-
-def _fold(folds: int, seed: int, purpose: int) -> Node:
-    values = {"unit": _PERSON, "folds": Keyword(str(folds))}
-    start = _hash(apply("resampling/folds", "run", **values), seed, purpose)
-    return apply("resampling/folds", "fold", start=start, **values)
 
 
 class Units:
@@ -107,14 +101,18 @@ class Units:
 
         ranks = {UNIT.name: rank(*clusters), _PERSON.name: rank(*clusters, *people)}
         seed = stack.roles.seed
+        # Rows that are alike lie side by side, so dealing them out in turn would leak outcomes.
+        place = numbering.rank(["s", expression(_hash(_PERSON, seed, 0), dialect), _PERSON.name])
+        query = numbering.with_columns(numbering.with_columns(query, ranks), {_PLACE.name: place})
+        sizes = {"place": _PLACE, "parts": Keyword(str(held_out)), "folds": Keyword(str(FOLDS))}
         columns = {
             COUNT: ONE,
-            FOLD: _fold(FOLDS, seed, 0),
-            HELD_OUT: _fold(held_out, seed, 1),
+            FOLD: apply("resampling/folds", "fold", **sizes),
+            HELD_OUT: apply("resampling/folds", "held_out", **sizes),
             DRAW: combine("a / b", a=_hash(ROW, seed, 2), b=number(_MODULUS)),
         }
         return numbering.with_columns(
-            numbering.with_columns(query, ranks),
+            query,
             {column.name: expression(node, dialect) for column, node in columns.items()},
         )
 

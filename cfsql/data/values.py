@@ -52,7 +52,9 @@ class Probabilities(NamedTuple):
     highest: float
 
 
-def check_probability(cohort: Cohort, g: Node, where: Node, text: str, what: str) -> Probabilities:
+def check_probability(
+    cohort: Cohort, g: Node, where: Node, text: str, what: str, remedy: str | None = None
+) -> Probabilities:
     inside = combine("CASE WHEN g > 0 AND g < 1 THEN g ELSE 0.5 END", g=g)
     measures = [
         (COUNT_IF, combine("g < 0 OR g > 1", g=g)),
@@ -62,9 +64,9 @@ def check_probability(cohort: Cohort, g: Node, where: Node, text: str, what: str
     ]
     ((outside, certain, low, high),) = cohort.rows.aggregate(measures, where=where)
     if outside:
+        remedy = remedy or f"Rescale it with an expression, such as `{_written(text)} / 100`"
         raise DataError(
-            f"`{text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. "
-            f"Rescale it with an expression, such as `{_written(text)} / 100`."
+            f"`{text}` is {what}, and lies outside [0, 1] in {count(outside, 'row')}. {remedy}."
         )
     return Probabilities(certain, low, high)
 

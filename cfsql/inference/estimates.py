@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsql import progress
-from cfsql.builder.nodes import Array, Node, add, number, times
+from cfsql.builder.nodes import Array, Node, add, apply, number, times
 from cfsql.builder.slopes import compute, slopes_of
 from cfsql.data.cohort import Cohort
 from cfsql.inference.influence import Influence
@@ -27,6 +27,15 @@ class Estimand:
     @property
     def all_shares(self) -> list[Node]:
         return [*self.shares, *(share for side in self.sides for share in side.all_shares)]
+
+    @property
+    def bases(self) -> list[Node]:
+        return [node for side in self.sides for node in side.bases] or [self.node]
+
+
+def difference(first: Estimand, second: Estimand) -> Estimand:
+    node = apply("metrics/contrasts", "difference", estimate=first.node, baseline=second.node)
+    return Estimand(node, "linear", (first, second))
 
 
 class Estimate(NamedTuple):
@@ -50,7 +59,7 @@ class Estimation:
     ) -> None:
         self.cohort, self.estimands, self.groups = cohort, list(dict.fromkeys(estimands)), groups
         shares = [share for estimand in estimands for share in estimand.all_shares]
-        bases = [side.node for e in self.estimands for side in e.sides or [e]]
+        bases = [node for estimand in self.estimands for node in estimand.bases]
         progress.step("summing the masses")
         self._influence = Influence(cohort.rows, list(dict.fromkeys(bases)), [*others, *shares])
         self.values = {estimand: self._value(estimand) for estimand in self.estimands}

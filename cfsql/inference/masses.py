@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cfsql.builder.nodes import Key, Node, apply, either, only
 from cfsql.inference.outcomes import Expectations
 from cfsql.inference.targeting import TARGETED
+from cfsql.inference.tilt import Tilt
 
 # Each estimator's file in sql/masses. The naive one weights its own rows by their case weights.
 ESTIMATORS = {"naive": "ipw", "om": "om", "ipw": "ipw", "dr": "dr", **dict.fromkeys(TARGETED, "om")}
@@ -29,6 +30,13 @@ class Masses:
     sources: Counter[int]
     # The outcome model, where the estimator has changed it.
     targeted: Node | None = None
+    tilt: Tilt | None = None
+
+    def under(self, tilt: Tilt) -> "Masses":
+        """A continuous outcome's tilt can leave few rows with any weight, as `ess` shows."""
+        r = tilt.apply("r")
+        unscaled = self.unscaled if self.expectations.outcome.is_binary else r
+        return replace(self, r=r, unscaled=unscaled, tilt=tilt)
 
     @property
     def is_weighted(self) -> bool:
@@ -61,8 +69,8 @@ class Masses:
         """About how many they are."""
         return (self.sources if self.file == "ipw" else self.people).total()
 
-    def _mu(self) -> Node:
-        return self.targeted or self.expectations.mu
+    def _mu(self, model: Expectations) -> Node:
+        return self.targeted or model.mu
 
     @cached_property
     def m1(self) -> Node:
@@ -72,14 +80,22 @@ class Masses:
     def m0(self) -> Node:
         return self._mass("m0", self.y, self._mu)
 
-    def of_value(self, value: Node, expected: Callable[[], Node]) -> Node:
+    def of_value(self, value: Node, expected: Callable[[Expectations], Node]) -> Node:
         """The mass of any value of the outcome, such as a loss. It takes the place of m1."""
         return self._mass("m1", only(self.in_arm, value), expected)
 
-    def _mass(self, name: str, value: Node, expected: Callable[[], Node]) -> Node:
-        model = {} if self.file == "ipw" else {"mu": expected()}
+    def _mass(self, name: str, value: Node, expected: Callable[[Expectations], Node]) -> Node:
+        if self.tilt and self.file != "ipw":
+            models = {"mu": expected(self.expectations), "tilted": expected(self.tilt.tilted)}
+            m1 = self.tilt.apply(self.file, y=value, **models)
+            return m1 if name == "m1" else self.tilt.apply(name, m1=m1)
+        model = {} if self.file == "ipw" else {"mu": expected(self.expectations)}
         return apply(f"masses/{self.file}", name, t=self.t, r=self.r, y=value, **model)
 
     @cached_property
     def ess(self) -> Node:
         return apply("weights/effective_size", "ess", r=self.unscaled, f=self.f, grp=self.groups)
+
+
+def mean_of(masses: Masses, mass: Node | None = None) -> Node:
+    return apply("metrics/mean", "mean", m1=mass or masses.m1, t=masses.t, grp=masses.groups)

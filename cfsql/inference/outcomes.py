@@ -30,21 +30,28 @@ class Expectations:
     covariates: tuple[Term, ...]
     outcome: Outcome
     arm: int | None
+    # Under a tilt: the mean itself, or else the weights of its regressions.
+    known: Node | None = None
+    weight: Node | None = None
 
     @cached_property
     def _prediction(self) -> Prediction:
+        if self.known:
+            return Prediction(self.known, self.known)
         if isinstance(self.model.given, Known):
             mu = known_value(self.weighting.cohort, self.model, self.arm, self.outcome.is_binary)
             return Prediction(mu, mu)
-        return self._regress(self.model, "mu", "the outcome model", self.outcome.node, self._family)
+        return self._regress(
+            self.model, "mu", "the outcome model", self.outcome.node, self.family, self.weight
+        )
 
     def refitted(self, weight: Node | None, extra: tuple[tuple[Node, Node], ...]) -> Node:
         """The outcome model with other weights or further columns, as `Task` has them."""
         what, y = "the refitted outcome model", self.outcome.node
-        return self._regress(self.model, "mu", what, y, self._family, weight, extra).node
+        return self._regress(self.model, "mu", what, y, self.family, weight, extra).node
 
     @property
-    def _family(self) -> str:
+    def family(self) -> str:
         return family_of(self.model.given, self.outcome, self.weighting.cohort.stack.outcome.text)
 
     @property
@@ -56,14 +63,20 @@ class Expectations:
         """One for the arm or, under a saturated model, one for each cell."""
         rows = self.weighting.source(self.arm).where
         squares = apply("losses/squared", "loss", y=only(rows, self.outcome.node), g=self.mu)
-        return self.weighting.fitter.mean(squares, rows, self._prediction.cells)
+        return self.weighting.fitter.mean(squares, rows, self._prediction.cells, self.weight)
 
     def of_loss(self, loss: Node) -> Node:
         """The expectation of any loss, by regressing it as the outcome is regressed."""
         model = self.model
         if isinstance(model.given, Known):
             model = replace(model, given=GLM(), terms=self.covariates, is_default=True)
-        return self._regress(model, "expected_loss", "the model of the loss", loss, "gaussian").node
+        return self._regress(
+            model, "expected_loss", "the model of the loss", loss, "gaussian", self.weight
+        ).node
+
+    def of_factor(self, factor: Node) -> Node:
+        """The expectation of a tilt's factor, which is positive."""
+        return self._regress(self.model, "s", "the model of the tilt", factor, "poisson").node
 
     def _regress(
         self, model: Model, name: str, what: str, response: Node, family: str, *changes: Any

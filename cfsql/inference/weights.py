@@ -1,6 +1,6 @@
 """The weights t and r of each arm, from the treatment and selection models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -17,9 +17,11 @@ from cfsql.builder.nodes import (
     both,
     combine,
     either,
+    number,
     only,
     times,
 )
+from cfsql.data.arms import arm_text
 from cfsql.data.cohort import Cohort
 from cfsql.data.design import SAMPLE
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
@@ -56,6 +58,14 @@ class Ratio(NamedTuple):
     target: Node
 
 
+class Chance(NamedTuple):
+    """A fitted or known score, and the sample, arm and rows of each side that it tells apart."""
+
+    name: str
+    node: Node
+    sides: list[tuple[str, int | None, Node]]
+
+
 @dataclass
 class Weighting:
     setting: Setting
@@ -65,6 +75,8 @@ class Weighting:
     treated: object
     # The arm that the target is confined to, if any.
     target_arm: int | None
+    # Whether to refuse a target that the source does not reach.
+    is_strict: bool = True
 
     def __post_init__(self) -> None:
         cohort = self.cohort = self.fitter.cohort
@@ -90,10 +102,12 @@ class Weighting:
         source = self.source(arm)
         if source.where is self.target.where:
             return self.t
-        self._require_support(arm)
+        if self.is_strict:
+            self._require_support(arm)
         self._used = []
         values = self.densities(arm)
-        self._require_positivity(arm)
+        if self.is_strict:
+            self._require_positivity(arm)
         return apply("weights/weights", "r", in_arm=source.where, c=self.fitter.c, **values)
 
     def inverse_chance(self, arm: int | None) -> Node:
@@ -109,24 +123,61 @@ class Weighting:
         rows = either(source.where, self.target.where)
         return apply("weights/weights", "r", in_arm=rows, c=ONE, **values)
 
-    def densities(self, arm: int | None, read: Read = attrgetter("node")) -> dict[str, Node]:
+    def reach(self, arm: int | None) -> Node:
+        """A score that rises with a row's chance to be in the source arm. It has no trial's own
+        chance of the arm, which randomisation makes the same for all."""
+        values = self.densities(arm, chances_of=(OBSERVATIONAL,))
+        return apply("weights/weights", "reach", **values)
+
+    def chances(self) -> Iterator[Chance]:
+        cohort, setting, read = self.cohort, self.setting, attrgetter("node")
+        label = cohort.stack.label
+        home = cohort.stack.target if setting.targets[1:] else setting.targets[0]
+        for sample in (sample for sample in setting.samples if sample != home):
+            ratio = self._ratio(sample, read, home)
+            sides = [
+                (label(s), arm, cohort.having([s], arm))
+                for s, arm in [(sample, None), (home, self.target_arm)]
+            ]
+            if self.selection_model.known_values:  # which only the source need have
+                sides = sides[:1]
+            yield Chance(f"P({label(sample)})", ratio.source, sides)
+        for sample in setting.sources:
+            arms = cohort.arms(sample)
+            sides = [(label(sample), arm, cohort.having([sample], arm)) for arm in arms]
+            for arm in arms[len(arms) < 3 :]:
+                level = f"{cohort.treatment.text} = {arm_text(cohort.treatment.level(arm))}"
+                yield Chance(
+                    f"P({level} | {label(sample)})", self._chance(sample, arm, read), sides
+                )
+
+    def densities(
+        self,
+        arm: int | None,
+        read: Read = attrgetter("node"),
+        chances_of: Collection[int] = _SUFFIXES,
+    ) -> dict[str, Node]:
         """The inputs of weights.sql, over a common denominator."""
         setting = self.setting
         if len(setting.targets) > 1:
             densities = self._shares_of_all(read)
             target = ONE if len(densities) == 2 else add(densities.values())
         else:
-            ratios = {sample: self._ratio(sample, read) for sample in setting.sources}
+            ratios = {
+                sample: self._ratio(sample, read, *setting.targets) for sample in setting.sources
+            }
             densities, target = _over_one_denominator(ratios)
         values = {"target_density": target}
         for sample, suffix in _SUFFIXES.items():
             is_source = sample in setting.sources
             values[f"{suffix}_density"] = densities[sample] if is_source else ZERO
-            values[f"e_{suffix}"] = self._chance(sample, arm, read) if is_source else ZERO
+            is_chanced = is_source and (sample in chances_of or arm not in self.cohort.arms(sample))
+            values[f"e_{suffix}"] = (
+                self._chance(sample, arm, read) if is_chanced else number(is_source)
+            )
         return values
 
-    def _ratio(self, sample: int, read: Read) -> Ratio:
-        (target,) = self.setting.targets
+    def _ratio(self, sample: int, read: Read, target: int) -> Ratio:
         if sample == target:
             return Ratio(ONE, self._chance(sample, self.target_arm, read))
         if target == TRIAL:  # the same fit as for the other direction
@@ -153,7 +204,7 @@ class Weighting:
             p = known_value(cohort, model, None, is_probability=True)
             return read(self._remember(model, Prediction(p, p, tuple(model.texts))))
         inside = cohort.having([sample])
-        everyone = len(self.setting.samples) == 2 and other_arm is None
+        everyone = len(cohort.design.samples) == 2 and other_arm is None
         rows = TRUE if everyone else either(inside, cohort.having([other], other_arm))
         size = cohort.people([sample]).total() + cohort.people([other], other_arm).total()
         description = f"the selection model of the {cohort.stack.label(sample)} sample"
@@ -219,7 +270,10 @@ class Weighting:
             values[name] = only(self.cohort.having([sample]), values[name], ONE)
         unreached = apply("weights/weights", "unreached", **values)
         f = self.cohort.design.f
-        measures = [(SUM, only(both(unreached, rows), f)) for rows in (self.target.where, TRUE)]
+        measures = [
+            (SUM, only(both(unreached, rows), f))
+            for rows in (self.target.where, self.cohort.having(self.setting.samples))
+        ]
         ((in_target, anywhere),) = self.cohort.rows.aggregate(measures)
         if anywhere:
             terms = " and ".join(f"`{term}` (in `{option}`)" for option, term in list(suspects)[:6])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfsql.builder.nodes import EVERYONE, ONE, ZERO, Dummy, Node
+from cfsql.builder.nodes import EVERYONE, ONE, ZERO, Dummy, Node, both
 from cfsql.data.cohort import Cohort
 from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term
@@ -46,6 +46,8 @@ class Basis(Expansion):
 
     cohort: Cohort
     knots: dict[tuple[Node, Node, int], list[float]]
+    # The rows that place the knots.
+    where: Node
     arm: int | None = None
 
     def coding(self, part: Part) -> Coding:
@@ -82,7 +84,7 @@ class Basis(Expansion):
 
     def _knots_of(self, variable: Variable, df: int) -> list[float]:
         """The extremes and evenly spaced quantiles, as R's `ns` has them."""
-        x, usable = variable.node, self.cohort.is_usable(variable)
+        x, usable = variable.node, both(self.where, self.cohort.is_usable(variable))
         if (x, usable, df) not in self.knots:
             shares = np.linspace(0, 1, df + 1).tolist()
             cohort = self.cohort

@@ -43,7 +43,8 @@ class Coding:
 
 
 def level_name(part: Part, level: object) -> str:
-    return f"{part.text} IS NULL" if level is None else f"{part.text} = {arm_text(level)}"
+    text = f"({part.text})" if re.search("[<=>]", part.text) else part.text
+    return f"{text} IS NULL" if level is None else f"{text} = {arm_text(level)}"
 
 
 def spline_columns(x: Node, knots: Sequence[float]) -> list[Node]:

@@ -86,11 +86,17 @@ class Conditions:
 
 class Fitter:
     def __init__(
-        self, cohort: Cohort, c: Node, conditions: Conditions, memory: Memory, notes: Notes
+        self,
+        cohort: Cohort,
+        samples: Sequence[int],
+        c: Node,
+        conditions: Conditions,
+        memory: Memory,
+        notes: Notes,
     ) -> None:
         self.cohort, self.c, self.notes = cohort, c, notes
         self.conditions, self.memory = conditions, memory
-        self.basis = Basis(cohort, memory.knots)
+        self.basis = Basis(cohort, memory.knots, cohort.having(samples))
         self.units: Units | None = None
         self._supported: list[tuple[set[Node], Node, Node]] = []
         self._factors: dict[Model, list[Factor]] = {}
@@ -274,9 +280,11 @@ class Fitter:
             )
         return key_of(factors, occupied)
 
-    def mean(self, response: Node, rows: Node, cells: Key) -> Node:
+    def mean(self, response: Node, rows: Node, cells: Key, weight: Node | None = None) -> Node:
         """A cell that a bootstrap replicate leaves empty keeps its mean."""
-        mean = apply("models/cells", "mean", fitted=rows, c=self.c, y=response, cell=cells)
+        mean = apply(
+            "models/cells", "mean", fitted=rows, c=weight or self.c, y=response, cell=cells
+        )
         if COUNT not in beneath([self.c]):
             return mean
         is_drawn = combine("size > 0", size=Total(only(rows, self.c), cells))
@@ -287,7 +295,7 @@ class Fitter:
         cells = self.cells(factors)
         if target is not None:
             self.require_support(model, task.rows, target, task.size)
-        mean = self.mean(task.response, task.rows.where, cells)
+        mean = self.mean(task.response, task.rows.where, cells, task.weight)
         node = Named(mean, task.name, f"The cell means of {task.description}.")
         return Prediction(node, node, tuple(factor.text for factor in factors), cells)
 

@@ -11,7 +11,7 @@ from cfsql.data.units import COUNT, DRAW, FOLD, FOLDS, Units
 from cfsql.engines.rows import COUNT_IF
 from cfsql.errors import count
 from cfsql.nuisance.scoring import ByFold, Layout, Scorer
-from cfsql.nuisance.training import train, weight_argument
+from cfsql.nuisance.training import predicting, train, weight_argument
 
 # A model of who is in a sample or an arm sees at most so many of the commoner class for each of
 # the rarer. Trees cannot learn chances of one in a thousand, and recalibration restores the odds.
@@ -103,7 +103,8 @@ def cross_fit(cohort: Cohort, units: Units, new: CrossFit) -> tuple[Node, list[s
         new.scorer = next((old.scorer for old in alike.values()), None) or new.train(
             units.pull(cohort.rows, new.training_nodes, new.lesson.where)
         )
-        column = units.attach(cohort.rows, [FOLD, *new.wanted], new.scorer)
+        with predicting(f"{type(new.estimator).__name__}, as {new.description},"):
+            column = units.attach(cohort.rows, [FOLD, *new.wanted], new.scorer)
         units.learned[column] = new
     name = type(new.estimator).__name__
     how = f"{name} is {new.description}, cross-fitted over {FOLDS} folds"

@@ -73,6 +73,8 @@ def _inverse_root(information: Array, kept: NDArray[np.intp]) -> Array:
 def _intercept_only(passes: Passes) -> Array:
     start = np.zeros(len(passes.centre))
     start[0] = mean = passes.mean_response
+    if passes.family == "poisson":
+        start[0] = np.log(mean)
     if passes.family == "binomial":
         with np.errstate(divide="ignore"):
             odds = np.log(max(mean, 0)) - np.log(max(1 - mean, 0))
@@ -118,7 +120,10 @@ def _polish(passes: Passes, start: Array, inverse: Array, tolerance: float) -> A
 
 def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[Array, Moments]:
     """Take the step, or as much of it as does not raise the loss."""
-    noise = 1e-10 * abs(now.loss) + 1e-14 * passes.total_weight * (passes.family == "binomial")
+    noise = 1e-10 * abs(now.loss) + 1e-14 * passes.total_weight * {
+        "binomial": 1,
+        "poisson": passes.mean_response,
+    }.get(passes.family, 0)
     for halvings in range(_MOST_HALVINGS):
         there = start + step / 2**halvings
         found = passes(there)
@@ -141,6 +146,8 @@ def solve(passes: Passes) -> Solution:
     binomial = passes.family == "binomial"
     # A gaussian response that is constant but for rounding has no loss to measure against.
     floor = passes.total_weight * (1e-2 if binomial else 1e-15 * passes.mean_response**2)
+    if passes.family == "poisson":
+        floor = 1e-8 * passes.total_weight * passes.mean_response
     tolerance = _TOLERANCE * max(abs(first.loss), floor)
     spreads = np.sqrt(np.diag(first.information) / first.information[0, 0])
     gain = np.inf

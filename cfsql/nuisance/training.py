@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from cfsql.builder.nodes import Array
-from cfsql.errors import ConvergenceError, SpecificationError
+from cfsql.errors import ConvergenceError, DataError, SpecificationError
 from cfsql.nuisance.scoring import Layout
 
 
@@ -81,7 +82,9 @@ def train(
     """`x` is features x rows. A classifier sees a chance as a weighted case and non-case."""
     from sklearn.dummy import DummyRegressor
 
-    rows = np.flatnonzero(weight > 0)
+    rng = np.random.default_rng(seed % 2**63)
+    # The rows come sorted, and an estimator's own cross-validation would cut them in slices.
+    rows = rng.permutation(np.flatnonzero(weight > 0))
     y, weight = y[rows], weight[rows]
     if not len(rows):
         raise ConvergenceError(f"There are no rows left to train {what} on. It needs more data.")
@@ -97,20 +100,30 @@ def train(
             # Two rows that share one person's weight still count as one.
             arguments[name] = weight * (len(np.unique(rows)) / weight.sum())
         else:
-            drawn = _resampled(weight, seed)
+            drawn = _resampled(weight, rng)
             rows, y = rows[drawn], y[drawn]
     try:
         return _seeded(estimator, seed).fit(layout.frame(x[:, rows]), y, **arguments)
     except (ValueError, TypeError, KeyError) as error:
-        cause = str(error).strip().splitlines()[0][:300]
         raise ConvergenceError(
-            f"{type(estimator).__name__} could not be trained as {what}: {cause}"
+            f"{type(estimator).__name__} could not be trained as {what}: {_cause(error)}"
         ) from error
 
 
-def _resampled(weight: Array, seed: int) -> Any:
-    """Rows in proportion to their weights, at even steps from a random start."""
-    steps = np.arange(len(weight)) + np.random.default_rng(seed % 2**63).random()
-    return np.searchsorted(np.cumsum(weight), steps * (weight.sum() / len(weight))).clip(
-        max=len(weight) - 1
-    )
+def _resampled(weight: Array, rng: np.random.Generator) -> Any:
+    """Rows in proportion to their weights: one from each of as many equal stretches."""
+    steps = (np.arange(len(weight)) + rng.random(len(weight))) * weight.mean()
+    return np.searchsorted(np.cumsum(weight), steps).clip(max=len(weight) - 1)
+
+
+@contextmanager
+def predicting(what: str) -> Iterator[None]:
+    """Names the learner that refuses some rows."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        raise DataError(f"{what} cannot predict these rows: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

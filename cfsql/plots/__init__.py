@@ -1,6 +1,18 @@
 """A result as a picture. Each function takes the result's table."""
 
+from cfsql.plots.comparisons import benchmark, sensitivity
 from cfsql.plots.curves import calibration, decision_curve, profile, roc
+from cfsql.plots.diagnostics import love, overlap
 from cfsql.plots.forest import forest
 
-__all__ = ["calibration", "decision_curve", "forest", "profile", "roc"]
+__all__ = [
+    "benchmark",
+    "calibration",
+    "decision_curve",
+    "forest",
+    "love",
+    "overlap",
+    "profile",
+    "roc",
+    "sensitivity",
+]

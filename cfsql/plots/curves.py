@@ -19,7 +19,7 @@ def _series(table: pl.DataFrame, rows: pl.DataFrame) -> Iterator[tuple[str, pl.D
 
 def _panels(table: pl.DataFrame, x: str, y: str, is_square: bool = False) -> Panels:
     arms = ["under"] if table["under"].is_not_null().any() else []
-    return Panels(table, [*arms, *groups_of(table)], x, y, is_square)
+    return Panels(table, [*arms, *groups_of(table)], x, y, (3.8, 4.0) if is_square else (4.6, 3.6))
 
 
 def _with(name: str, rows: pl.DataFrame, metrics: dict[str, str]) -> str:
@@ -44,7 +44,10 @@ def calibration(table: pl.DataFrame) -> Figure:
             axes.plot(bins["x"], bins["estimate"], "o", color=style["color"], markersize=4)
         legend(axes, entries, "upper left")
     drawn = np.array([axes.dataLim.get_points() for axes, _ in panels.each])
-    drawn = drawn[np.isfinite(drawn)]
+    # One wild interval must not squeeze the points into a corner.
+    points = table.filter(pl.col("metric").is_in(["predicted", "smooth"]))["estimate"].to_numpy()
+    reach = np.ptp(points) / 3 or np.inf
+    drawn = drawn[np.isfinite(drawn)].clip(points.min() - reach, points.max() + reach)
     margin = 0.03 * np.ptp(drawn) or 0.1
     limits = (drawn.min() - margin, drawn.max() + margin)
     for axes, _ in panels.each:

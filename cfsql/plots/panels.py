@@ -28,14 +28,20 @@ def groups_of(table: pl.DataFrame) -> list[str]:
 def split(table: pl.DataFrame, names: Sequence[str]) -> Iterator[tuple[str, pl.DataFrame]]:
     """Each combination of some columns' values, in words, with its rows."""
     for rows in table.partition_by(names, maintain_order=True) if names else [table]:
-        bare = ("model", "estimator", "setting")
+        bare = ("model", "estimator", "setting", "term")
         words = [f"{rows[n][0]}" if n in bare else f"{n} {rows[n][0]}" for n in names]
         yield ", ".join(words), rows
 
 
 class Panels:
     def __init__(
-        self, table: pl.DataFrame, by: Sequence[str], x: str, y: str, is_square: bool = False
+        self,
+        table: pl.DataFrame,
+        by: Sequence[str],
+        x: str,
+        y: str,
+        size: tuple[float, float] = (4.6, 3.6),
+        shares_y: bool = True,
     ) -> None:
         parts = list(split(table, by))
         self.figure = figure = Figure(layout="constrained")
@@ -43,13 +49,15 @@ class Panels:
             figure.suptitle(f"The first {MOST_PANELS} of {len(parts):,} groups")
         parts = parts[:MOST_PANELS]
         across = len(parts) if len(parts) <= 3 else math.ceil(len(parts) ** 0.5)
-        down, width = math.ceil(len(parts) / across), 5.5 if len(parts) == 1 else 4.2
-        figure.set_size_inches(width * across * (1 if is_square else 1.2), width * down * 0.95)
+        down, scale = math.ceil(len(parts) / across), 1.3 if len(parts) == 1 else 1
+        figure.set_size_inches(0.8 + scale * size[0] * across, scale * size[1] * down)
         self._styles: dict[str, dict[str, Any]] = {}
         self.each: list[tuple[Axes, pl.DataFrame]] = []
         for at, (title, rows) in enumerate(parts):
             first = self.each[0][0] if self.each else None
-            axes = figure.add_subplot(down, across, at + 1, sharex=first, sharey=first)
+            axes = figure.add_subplot(
+                down, across, at + 1, sharex=first, sharey=first if shares_y else None
+            )
             axes.set_title(title, loc="left", parse_math=False)
             axes.set_xlabel(x, parse_math=False)
             axes.set_ylabel(y, parse_math=False)
@@ -67,7 +75,9 @@ def band(axes: Axes, x: pl.Series, rows: pl.DataFrame, style: dict[str, Any]) ->
     """Estimates as a line, in their intervals. Gives the line."""
     low, high = (rows[end].to_numpy() for end in ("conf_low", "conf_high"))
     axes.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    return axes.plot(x, rows["estimate"], **style)[0]
+    if rows.height == 1:
+        axes.vlines(x, low, high, color=style["color"])
+    return axes.plot(x, rows["estimate"], marker="o" * (rows.height == 1), **style)[0]
 
 
 def legend(axes: Axes, entries: dict[str, Any], place: Any = "best") -> None:

@@ -37,8 +37,10 @@ from cfsql.nuisance.expansion import Coding, Expansion
 
 
 def level_key(level: object) -> str | None:
-    """The same level may be 1, 1.0, true or '1', as one file or another has it."""
-    return None if level is None else arm_text(int(level) if isinstance(level, bool) else level)
+    """The same level may be 1, 1.0, true or '1', and a date may come as its midnight."""
+    if level is None:
+        return None
+    return arm_text(int(level) if isinstance(level, bool) else level).removesuffix(" 00:00:00")
 
 
 @dataclass(frozen=True)

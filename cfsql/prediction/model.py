@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
-from itertools import product
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -16,15 +15,16 @@ import polars as pl
 from cfsql.builder.layers import expression
 from cfsql.builder.nodes import Array, both, combine
 from cfsql.builder.script import as_numbers
-from cfsql.data.expressions import find_name
-from cfsql.errors import SpecificationError, listing, require_choice, suggestion
+from cfsql.errors import SpecificationError, listing, require_choice
 from cfsql.inference.intervals import ends
 from cfsql.notes import Notes
+from cfsql.nuisance.training import predicting
 from cfsql.prediction import storage
 from cfsql.prediction.encoding import Written
+from cfsql.prediction.grids import grid_of
 from cfsql.prediction.reading import read_rows, require_seen
 from cfsql.prediction.surfaces import BlackBox, Grid, Linear
-from cfsql.results import COLUMNS, DIALECTS, Result
+from cfsql.results import DIALECTS, Result
 
 MOST_TABLE_ROWS = 100_000
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high")
@@ -35,11 +35,13 @@ class Model:
 
     Attributes:
         notes: What was dropped, trimmed or doubtful in the fit. Warnings come first.
+        assumptions: What must be true for its predictions to mean what they say.
     """
 
     def __init__(self, contents: storage.Contents) -> None:
         self.contents = contents
         self.notes, self.warnings = contents.notes, contents.warnings
+        self.assumptions = contents.assumptions
         self._surface, self._encoding = contents.surface, contents.encoding
 
     @property
@@ -54,6 +56,7 @@ class Model:
     def _result(self, records: Sequence[Mapping[str, Any]], by: Sequence[str] = ()) -> Result:
         notes = Notes()
         notes.add(*self.notes)
+        notes.assumptions = self.assumptions
         for warning in self.warnings:
             notes.warn(warning)
         write = partial(as_numbers, "They come from a fitted model")
@@ -143,7 +146,11 @@ class Model:
         require_choice("missing", missing, ("error", "null"))
         if not isinstance(interval, bool | np.bool_):
             raise SpecificationError(f"`interval` must be True or False, and not {interval!r}.")
-        kept = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ()))
+        kept: list[Any] = (
+            list(dict.fromkeys(keep))
+            if isinstance(keep, list | tuple)
+            else [keep] * (keep is not None)
+        )
         for name in set(kept) & set(_NUMBERS):
             raise SpecificationError(f"`keep` cannot be `{name}`, a column of the predictions.")
         surface, rows = self._surface, read_rows(self._encoding, data, con, kept)
@@ -152,7 +159,9 @@ class Model:
         inputs, found = surface.inputs(rows.bound), np.full((4, rows.size), np.nan)
         for some in rows.batches(is_seen):
             values = partial(rows.values, rows=some)
-            found[0, some] = surface.scorer(values(inputs)) if surface.scorer else values(inputs)[0]
+            x = values(inputs)
+            with predicting("The model"):
+                found[0, some] = surface.scorer(x) if surface.scorer else x[0]
             if interval:
                 found[1:, some] = self._interval(found[0, some], surface.errors(rows.bound, values))
         if not interval and keep is None:
@@ -179,37 +188,20 @@ class Model:
 
         A predictor that is left out takes each of its levels, or round numbers across its range.
         """
-        axes = self._axes({**(grid or {}), **values})
-        if (size := math.prod(map(len, axes.values()))) > MOST_TABLE_ROWS:
-            raise SpecificationError(
-                f"The table would have {size:,} rows, and the limit is {MOST_TABLE_ROWS:,}. Give "
-                "fewer values for some predictors."
-            )
-        points = list(product(*axes.values()))
-        frame = {name: [point[at] for point in points] for at, name in enumerate(axes)}
-        se_method = self.contents.labels["se_method"]
-        found = self.predict(frame or {"one": [1]}, interval=se_method is not None, keep=[])
-        names = [f"({name})" if name in COLUMNS else name for name in axes]
+        names, points = grid_of(
+            self._encoding,
+            {**grid, **values} if isinstance(grid, Mapping) else values if grid is None else grid,
+            MOST_TABLE_ROWS,
+        )
+        has_errors = self.contents.labels["se_method"] is not None
+        found = self.predict(points or {"one": [1]}, interval=has_errors, keep=[])
         records = [
-            self.contents.labels | dict(zip(names, point, strict=True)) | numbers
-            for point, numbers in zip(points, found.iter_rows(named=True), strict=True)
+            self.contents.labels
+            | numbers
+            | {name: own[at] for name, own in zip(names, points.values(), strict=True)}
+            for at, numbers in enumerate(found.iter_rows(named=True))
         ]
         return self._result(records, names)
-
-    def _axes(self, given: Mapping[str, Any]) -> dict[str, list[Any]]:
-        axes = {}
-        for name, values in given.items():
-            if not (column := find_name(name, self.predictors)):
-                raise SpecificationError(
-                    f"`{name}` is not a predictor of the model. {suggestion(name, self.predictors)}"
-                )
-            is_many = isinstance(values, Iterable) and not isinstance(values, str)
-            own = list(values) if is_many else [values]
-            axes[column] = [v.item() if isinstance(v, np.generic) else v for v in own]
-        for column in self.predictors:
-            if not axes.setdefault(column, self._encoding.usual.get(column, [])):
-                raise SpecificationError(f"Give the table one value or more of `{column}`.")
-        return axes
 
     def to_sql(self, dialect: str = "duckdb") -> str:
         """An expression for the prediction. It is NULL wherever `predict` would refuse the row."""

@@ -38,6 +38,7 @@ class Contents:
     coefficients: list[dict[str, Any]]
     notes: list[str]
     warnings: list[str]
+    assumptions: list[str]
     provenance: Provenance
 
 
@@ -58,6 +59,12 @@ def _checksum(model: object) -> str:
     return hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()
 
 
+def _path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise SpecificationError(f"Expected the path of a file, and got a {type(given).__name__}.")
+    return Path(given).expanduser()
+
+
 def save(contents: Contents, path: str | os.PathLike[str]) -> None:
     encoding, surface = contents.encoding, contents.surface
     (form,) = [name for name, kind in _FORMS.items() if isinstance(surface, kind)]
@@ -72,7 +79,7 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
     model = _plain(vars(contents) | {"encoding": own, "surface": {"form": form} | vars(surface)})
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "cfsql_version": __version__}
     text = json.dumps(head | {"checksum": _checksum(model), "model": model}, indent=1)
-    target = Path(path).expanduser()
+    target = _path(path)
     partial = target.parent / f".{secrets.token_hex(8)}.json"
     try:
         partial.write_text(text + "\n", encoding="utf-8")
@@ -84,9 +91,9 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
-    name = repr(os.fspath(path))
+    source, name = _path(path), repr(os.fspath(path))
     try:
-        found = json.loads(Path(path).expanduser().read_bytes())
+        found = json.loads(source.read_bytes())
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error.strerror}.") from None
     except (ValueError, RecursionError):

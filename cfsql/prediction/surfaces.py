@@ -85,12 +85,16 @@ class Linear(Surface):
     def errors(self, rows: Frozen, values: Values) -> tuple[Array, Array | float] | None:
         if self.covariance is None:
             return None
+        gradient = self.gradient(rows, values)
+        variance = ((self.covariance @ gradient) * gradient).sum(axis=0)
+        return np.sqrt(np.maximum(variance, 0)), self.critical
+
+    def gradient(self, rows: Frozen, values: Values) -> Array:
+        """The slopes of the predictions, as coefficients x rows."""
         columns = self._columns(rows)
         slopes = [apply(f"models/{self.family}", "variance", mu=mu) for mu in self._sides(columns)]
         x = values(columns)
-        gradient = np.concatenate([x * s * (-1) ** at for at, s in enumerate(values(slopes))])
-        variance = ((self.covariance @ gradient) * gradient).sum(axis=0)
-        return np.sqrt(np.maximum(variance, 0)), self.critical
+        return np.concatenate([x * s * (-1) ** at for at, s in enumerate(values(slopes))])
 
 
 @dataclass

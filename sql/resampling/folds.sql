@@ -1,5 +1,5 @@
--- Folds of equal size. Each run of `folds` units takes every fold once, from a random start.
--- `start` is the hash of the run.
-SELECT unit - unit % folds AS run,
-       (unit + start) % folds AS fold
+-- Folds of equal size, from each unit's place in a random order.
+-- A cross-validation holds out one of its `parts`, and learners are cross-fitted within the rest.
+SELECT place % parts AS held_out,
+       CAST(FLOOR(place / parts) AS BIGINT) % folds AS fold
 FROM numbered

@@ -13,5 +13,9 @@ SELECT CASE WHEN in_target THEN c ELSE 0 END AS t,
             ELSE 0 END AS r,
        -- Positivity fails where the target has rows and the source, in effect, has none.
        trial_density * e_trial + observational_density * e_observational
-       < 1e-12 * target_density AS unreached
+       < 1e-12 * target_density AS unreached,
+       -- The source's share of the two densities, as one score for the common support.
+       (trial_density * e_trial + observational_density * e_observational)
+       / NULLIF(trial_density * e_trial + observational_density * e_observational + target_density, 0)
+       AS reach
 FROM scored

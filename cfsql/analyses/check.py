@@ -1,0 +1,320 @@
+"""`check`: every problem in the data at once, and the flow of rows. It fits nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import polars as pl
+
+from cfsql.analyses.options import Choices
+from cfsql.analyses.reading import Columns, Reading
+from cfsql.analyses.specification import Specification
+from cfsql.builder.nodes import TRUE, Node, both, combine, either, is_in, negation, only
+from cfsql.data.arms import arm_text, treated_arm
+from cfsql.data.catalog import Catalog
+from cfsql.data.cohort import Cohort, absences
+from cfsql.data.design import Design, count_rows
+from cfsql.data.stack import Side, Stack
+from cfsql.data.terms import Part, Term, parts_of
+from cfsql.data.values import check_outcome, check_probability
+from cfsql.data.variables import Factor, Variable
+from cfsql.display import Printable, Shown
+from cfsql.engines.rows import MAX, MIN, SUM, Rows
+from cfsql.errors import Error, Problem, count
+from cfsql.inference.reach import Reach, all_measures
+from cfsql.inference.setting import Setting, choose_setting
+from cfsql.notes import Notes
+from cfsql.nuisance.basis import variable_of
+from cfsql.nuisance.models import Model
+from cfsql.nuisance.support import Group
+
+_SEVERITIES = ("error", "warning", "note")
+_TEXT, _WHOLE = pl.String, pl.Int64
+# Fewer people than this in an arm, or fewer events, say little.
+_FEW = 10
+
+
+class Check(Printable):
+    """What `check` gives.
+
+    Attributes:
+        problems: A row for each, with its `severity`. An "error" stops an estimate.
+        flow: For each sample, the rows that each step removes and those that remain.
+    """
+
+    def __init__(
+        self, problems: list[Problem], flow: list[tuple[str, str, int | None, int]]
+    ) -> None:
+        problems = sorted(dict.fromkeys(problems), key=lambda own: _SEVERITIES.index(own.severity))
+        kinds = dict(zip(Problem._fields, (_TEXT, _TEXT, _TEXT, _WHOLE, _TEXT), strict=True))
+        table = pl.DataFrame(problems, kinds, orient="row")
+        self.problems = table.select("severity", "sample", "column", "rows", "message")
+        self.flow = pl.DataFrame(
+            flow, {"sample": _TEXT, "step": _TEXT, "removed": _WHOLE, "rows": _WHOLE}, orient="row"
+        )
+        self.notes = list(dict.fromkeys(problem.message for problem in problems))
+        self.warnings: list[str] = []
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error."""
+        return "error" not in self.problems["severity"]
+
+    def to_polars(self) -> pl.DataFrame:
+        return self.problems.clone()
+
+    def to_pandas(self) -> object:
+        return self.problems.to_pandas()
+
+    def _layout(self) -> tuple[list[Shown], list[str]]:
+        lines = [
+            f"{s.capitalize()}: {m}"
+            for s, m in dict.fromkeys(self.problems["severity", "message"].rows())
+        ]
+        counts = {
+            n: pl.Series([None if v is None else f"{v:,}" for v in self.flow[n]], dtype=_TEXT)
+            for n in ("removed", "rows")
+        }
+        return [
+            Shown("The flow of rows", self.flow.with_columns(**counts), list(counts))
+        ], lines or ["No problems."]
+
+
+class _Checker:
+    """Works on a stack of its own, from which it leaves out the columns that cannot be read."""
+
+    def __init__(self, specification: Specification, choices: Choices) -> None:
+        self.original, self.choices = specification, choices
+        self.setting: Setting = choose_setting(
+            specification.stack, choices.setting, choices.population
+        )
+        self.problems: list[Problem] = []
+        self.flow: list[tuple[str, str, int | None, int]] = []
+
+    @contextmanager
+    def noting(self, column: str | None = None, sample: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.problems.append(Problem(str(error), sample, column))
+
+    def _stack(self, **roles: object) -> Stack:
+        old = self.original.stack
+        return Stack(old.engine, Catalog(old.inputs), replace(old.roles, **roles))  # type: ignore[arg-type]
+
+    def _can_read(self, part: Part, role: str | None = None) -> bool:
+        before = len(self.problems)
+        with self.noting(part.text):
+            roles = {"outcome": None, "treatment": None} | ({role: part.text} if role else {})
+            stack = self._stack(covariates=(), **roles)
+            stack.begin([part.text], None)
+            variable = stack.treatment or (None if role else variable_of(stack, part))
+            stack.find_levels()
+            if isinstance(variable, Factor) and part.form == "plain":
+                stack.require_distinct_levels(variable)
+        return len(self.problems) == before
+
+    def _readable(self) -> Specification:
+        old, roles = self.original, self.original.stack.roles
+        models = [old.outcome_model, old.selection_model, *old.treatment_models.values()]
+        parts = parts_of([*old.covariates, *(term for model in models for term in model.terms)])
+        bad = {part for part in dict.fromkeys(parts) if not self._can_read(part)}
+        lost = {
+            role: None
+            for role in ("outcome", "treatment")
+            if (text := getattr(roles, role)) and not self._can_read(Part(text), role)
+        }
+
+        def good(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+            return tuple(term for term in terms if not bad & set(term.parts))
+
+        def model(own: Model) -> Model:
+            return replace(own, terms=good(own.terms))
+
+        return replace(
+            old,
+            stack=self._stack(
+                covariates=tuple(p.text for p in parts_of(good(old.covariates))), **lost
+            ),
+            covariates=good(old.covariates),
+            outcome_model=model(old.outcome_model),
+            selection_model=model(old.selection_model),
+            treatment_models={sample: model(own) for sample, own in old.treatment_models.items()},
+        )
+
+    def run(self) -> None:
+        with self.noting():
+            specification = self._readable()
+            self.stack = stack = specification.stack
+            side: Side = "test" if isinstance(stack.roles.split, str) else None
+            self.columns = Columns(
+                specification, self.setting, self.choices, Reading(side=side, needs_numbers=True)
+            )
+            stack.side = None
+            try:
+                stack.snapshot()
+                self.problems += [Problem(n, severity="note") for n in stack.catalog.notes.values()]
+                self._check_rows()
+            finally:
+                if stack.table:
+                    stack.engine.drop(stack.table)
+
+    def _check_rows(self) -> None:
+        stack, needs, rule = self.stack, self.columns.needs, self.original.missing
+        design = Design(stack, self.setting.samples, self.problems)
+        for sample in design.samples:
+            with self.noting(sample=stack.label(sample)):
+                design.degrees_of_freedom(sample)
+        absent = absences(design, needs)
+        lost = [own for v, own in absent.items() if rule != "indicator" or v in needs.indispensable]
+        self._count(design, absent, negation(either(*lost)))
+        has_room = rule == "indicator" and not any(p.severity == "error" for p in self.problems)
+        cohort = Cohort(design, needs, [], "indicator" if has_room else "drop", Notes(), {})
+        self._check_values(cohort)
+        self._check_arms(cohort)
+
+    def _count(self, design: Design, absent: dict[Variable, Node], complete: Node) -> None:
+        stack, needs, rule = self.stack, self.columns.needs, self.original.missing
+        analysed = both(design.domain, complete)
+        arms = stack.treatment.known_levels if stack.treatment else []
+        in_arms = (
+            [both(analysed, is_in(stack.treatment.node, [at])) for at in range(len(arms[:20]))]
+            if stack.treatment
+            else []
+        )
+        steps = [design.kept, design.domain, analysed]
+        gaps = [both(design.kept, own) for own in absent.values()]
+        counts = count_rows(Rows(stack.engine, stack.table), [*steps, *in_arms, *gaps])
+        for sample, read in sorted(
+            stack.rows_read().items(), key=lambda own: own[0] not in self.setting.sources
+        ):
+            if sample not in design.samples:
+                continue
+            name, (_, *found) = (
+                stack.label(sample),
+                counts.get(sample, [0] * (4 + len(in_arms) + len(gaps))),
+            )
+            self.flow.append((name, "input", None, read))
+            for step, before, after in zip(
+                ("where", "weights", "missing"), [read, *found], found, strict=False
+            ):
+                self.flow.append((name, step, before - after, after))
+            self.flow.append((name, "analysed", None, found[2]))
+            for level, rows in zip(arms, found[3 : 3 + len(in_arms)], strict=False):
+                self.flow += [
+                    (name, f"{stack.roles.treatment} = {arm_text(level)}", None, rows)
+                ] * bool(rows)
+            for variable, rows in zip(absent, found[3 + len(in_arms) :], strict=True):
+                if rows:
+                    severity, remedy = (
+                        "error",
+                        "Pass `missing='drop'` to leave them out, or fill the values in.",
+                    )
+                    if rule == "drop":
+                        severity, remedy = "warning", "They are left out."
+                    elif rule == "indicator" and variable not in needs.indispensable:
+                        severity, remedy = "note", "An indicator stands in for it."
+                    place = count(rows, f"{name} row")
+                    message = f"`{variable.text}` is missing, NaN or infinite in {place}. {remedy}"
+                    self.problems.append(Problem(message, name, variable.text, rows, severity))
+
+    def _check_values(self, cohort: Cohort) -> None:
+        stack, specification = self.stack, self.original
+        self.is_binary = False
+        for sample in self.setting.sources if stack.has_outcome else ():
+            with self.noting(stack.outcome.text, stack.label(sample)):
+                self.is_binary = check_outcome(cohort, [sample]).is_binary
+        for model, _ in self.columns.models:
+            for text in (
+                model.texts
+                if model.known_values and (self.is_binary or model.option != "outcome_model")
+                else ()
+            ):
+                with self.noting(text):
+                    variable = stack.catalog.number(text)
+                    check_probability(
+                        cohort, variable.node, cohort.is_usable(variable), text, "a probability"
+                    )
+        if stack.treatment and (
+            specification.treated is not None or self.setting.population == "treated"
+        ):
+            with self.noting(stack.treatment.text):
+                treated_arm(stack.treatment, specification.treated)
+        variables = [v for v in self.columns.covariates if v not in cohort.gaps]
+        ends = all_measures(cohort, [(own, v.node) for v in variables for own in (MIN, MAX)], TRUE)
+        for variable, low, high in zip(variables, ends[::2], ends[1::2], strict=True):
+            if low == high:
+                message = (
+                    f"`{variable.text}` has one value on every row, so it adjusts for nothing."
+                )
+                self.problems.append(Problem(message, None, variable.text, None, "warning"))
+        for sample in self.setting.samples if stack.identifier else ():
+            self._check_ids(cohort, sample)
+
+    def _check_ids(self, cohort: Cohort, sample: int) -> None:
+        assert self.stack.identifier
+        identifier, name = self.stack.identifier, self.stack.label(sample)
+        measures = [(own, identifier.node) for own in ("COUNT({})", "COUNT(DISTINCT {})")]
+        ((rows, people),) = cohort.rows.aggregate(measures, where=cohort.having([sample]))
+        if rows > people and not cohort.design.has("cluster", sample):
+            message = (
+                f"`{identifier.text}` repeats in {count(rows - people, f'{name} row')}, and the "
+                "intervals take rows as independent. Remove the repeats, or give it as `cluster=`."
+            )
+            self.problems.append(Problem(message, name, identifier.text, rows - people, "warning"))
+
+    def _check_arms(self, cohort: Cohort) -> None:
+        stack, setting = self.stack, self.setting
+        treated = None
+        if setting.population == "treated" and stack.treatment:
+            treated = treated_arm(stack.treatment, self.original.treated)
+        target = Group(cohort.having(setting.targets, treated), "target row")
+        reach = Reach(cohort, self.columns.covariates, target)
+        name = " or ".join(map(stack.label, setting.sources))
+        arms: list[int | None] = [
+            *sorted({arm for sample in setting.sources for arm in cohort.arms(sample)})
+        ]
+        if stack.treatment and len(arms) == 1:
+            message = f"All {name} rows are in one arm, so there is no effect to estimate."
+            self.problems.append(Problem(message, name, stack.treatment.text, None, "warning"))
+        for arm in arms or [None]:
+            noun = f"{name} row" + (
+                ""
+                if arm is None
+                else f" with `{cohort.treatment.text}` = {cohort.treatment.level(arm)!r}"
+            )
+            source = Group(cohort.having(setting.sources, arm), noun)
+            self._check_size(cohort, source, name, cohort.people(setting.sources, arm).total())
+            for gap in reach.gaps(source, most_together=1):
+                if gap.kind == "level":
+                    message = (
+                        f"{count(gap.people, target.noun)} {gap.words}, and no {noun} does. Merge "
+                        "the level, or restrict the target with `where=`."
+                    )
+                    self.problems.append(Problem(message, "target", gap.column, round(gap.people)))
+
+    def _check_size(self, cohort: Cohort, source: Group, name: str, people: int) -> None:
+        if people < _FEW:
+            message = (
+                f"The arm of {source.plural} has {people} in all, which is too few to rely on."
+            )
+            self.problems.append(
+                Problem(message, name, self.stack.roles.treatment, people, "warning")
+            )
+        elif self.is_binary:
+            events = only(combine("y = 1", y=self.stack.outcome.node), cohort.design.f)
+            ((cases,),) = cohort.rows.aggregate([(SUM, events)], where=source.where)
+            if min(cases, people - cases) < _FEW:
+                message = (
+                    f"The {people:,} {source.plural} have {count(cases, 'event')}, which leaves "
+                    "too few on one side to model."
+                )
+                self.problems.append(
+                    Problem(message, name, self.stack.outcome.text, people, "warning")
+                )
+
+
+def check(specification: Specification, choices: Choices) -> Check:
+    checker = _Checker(specification, choices)
+    checker.run()
+    return Check(checker.problems, checker.flow)
