@@ -39,7 +39,7 @@ def boyer(runs):
     return found.group_by("model", "fit", maintain_order=True).mean()
 
 
-def _projection(x, mean, weights, binary):
+def projection(x, mean, weights, binary):
     if not binary:
         return LinearRegression().fit(x, mean, weights)
     model = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
@@ -59,7 +59,7 @@ def _population(binary):
 @cache
 def _truths(binary):
     x, weights, means = _population(binary)
-    fits = [_projection(x, mean, weights, binary) for mean in means]
+    fits = [projection(x, mean, weights, binary) for mean in means]
     untreated, treated = (np.r_[fit.intercept_, np.ravel(fit.coef_)] for fit in fits)
     cells = [np.average(means[0], weights=weights * (x[:, 1] == male)) for male in (0, 1)]
     points = worlds.clinic_risk(POINTS["x1"], POINTS["male"], 0, binary)
@@ -172,17 +172,21 @@ def _learner_run(samples, cases):
     for name, models in cases.items():
         roles = {"outcome": "y", "treatment": "a", "covariates": ["x1", "x2", "x3"]}
         with cfsql.Study(**samples, **roles, **models) as study:
-            result = study.effect(1, estimator=["dr", "tmle"])
+            result = study.effect(1)
         yield with_truth(result, {"difference": worlds.NONLINEAR_EFFECT}, models=name)
 
 
 def boosting(runs):
-    """The effect in 2,000 observational rows with nonlinear truth."""
-    cases = {"main effects": {}, "boosting": _boosted(max_depth=3, max_iter=60)}
+    """The effect in 2,000 observational rows with nonlinear truth. Boosting that stops too soon has
+    a quarter of the runs."""
+    cases = {"main effects": {}, "200 trees": _boosted(max_depth=3, max_iter=200)}
+    short = {"60 trees": _boosted(max_depth=3, max_iter=60)}
     found = [
         table
-        for rng in generators(runs)
-        for table in _learner_run({"data": worlds.nonlinear(rng, 2000)}, cases)
+        for at, rng in enumerate(generators(runs))
+        for table in _learner_run(
+            {"data": worlds.nonlinear(rng, 2000)}, cases | (short if at < runs // 4 else {})
+        )
     ]
     return summarise(found, ["models", "estimator"])
 

@@ -42,6 +42,17 @@ def solve(x, m1, total, logistic, offset=0):
     raise AssertionError("the reference did not converge")
 
 
+def log_linear(x, y, c):
+    beta = np.r_[np.log(np.average(y, weights=c)), np.zeros(x.shape[1] - 1)]
+    for _ in range(50):
+        mean = np.exp(x @ beta)
+        step = np.linalg.solve((x.T * c * mean) @ x, x.T @ (c * (y - mean)))
+        beta += step
+        if np.abs(step).max() < 1e-11:
+            return np.exp(x @ beta)
+    raise AssertionError("the reference did not converge")
+
+
 def natural_spline(x, knots):
     """An intercept and the truncated power basis."""
     cubes = [
@@ -192,6 +203,58 @@ class Reference:
             "ipw": (r * self.y, r, t),
             "dr": (t * mu + r * (self.y - mu), t, t),
         }
+
+    def tilted(self, k, arm, eta, q=lambda y: y):
+        """{(estimator, metric, group): estimate}, and each estimator's m1 and total mass."""
+        c, y, g = self.case_weights(k), self.y, self.g
+        source = np.isin(self.s, self.sources) & (self.a == arm)
+        t, r = self.weights(k, c, arm, source)
+        o, mu, factor = t * source, self.expect(y, c, arm, source, self.binary), np.exp(eta * q(y))
+        if self.binary:
+            one, zero = np.exp(eta * q(1.0)), np.exp(eta * q(0.0))
+            s = mu * one + (1 - mu) * zero
+            risks = (mu, mu * one / s)
+            values = {"y": (y, *risks), "not y": (1 - y, *(1 - risk for risk in risks))}
+        else:
+            s = (
+                self.expect(factor, c, arm, source, False)
+                if self.cells
+                else log_linear(self.x, factor, c * source)
+            )
+            means = mu, self.expect(y, c * factor, arm, source, False)
+            design = self.x if self.cells else self.x[:, :1]
+            pairs = list(zip(means, (c, c * factor), strict=True))
+            noise = [regress(design, (y - mean) ** 2, w, source, False) for mean, w in pairs]
+            values = {
+                "y": (y, *means),
+                "mse": (
+                    (y - g) ** 2,
+                    *((m - g) ** 2 + v for m, v in zip(means, noise, strict=True)),
+                ),
+                "y2": (y**2, *(m**2 + v for m, v in zip(means, noise, strict=True))),
+            }
+            for name, loss in [("mae", abs(y - g)), ("sqrt(abs(y - g))", np.sqrt(abs(y - g)))]:
+                values[name] = (loss, *(self.expect(loss, w, arm, source, False) for _, w in pairs))
+        lift = (r - o) * factor / s
+        weights = o + lift
+        for group in np.unique(self.groups) if self.normalize and not self.binary else ():
+            weights[self.groups == group] *= (
+                t @ (self.groups == group) / (weights @ (self.groups == group))
+            )
+        rules = {
+            "om": lambda v, h, tilted: o * h + (t - o) * tilted,
+            "ipw": lambda v, h, tilted: weights * v,
+            "dr": lambda v, h, tilted: o * h + (t - o) * tilted + o * (v - h) + lift * (v - tilted),
+        }
+        found, metrics = {}, self.binary_metrics if self.binary else self.continuous_metrics
+        for estimator, rule in rules.items():
+            for group in np.unique(self.groups):
+                rows = self.groups == group
+                masses = {name: rule(*own)[rows] for name, own in values.items()}
+                own = metrics(masses, t[rows], g[rows], self.f[rows])
+                found |= {(estimator, metric, group): value for metric, value in own.items()}
+        totals = {"om": t, "ipw": weights, "dr": t}
+        return found, {name: (rule(*values["y"]), totals[name]) for name, rule in rules.items()}
 
     def targeted(self, k, arm):
         """{(estimator, group): mean}"""

@@ -197,6 +197,96 @@ def test_lalonde(study, public, answers, controls, trial, outcome, earnings):
     assert one(result, estimator="ipw", under="0")["ess"] == close(wanted["logit_ipw_control_ess"])
 
 
+@pytest.mark.local
+@pytest.mark.parametrize(
+    ("name", "earnings", "verdict"),
+    [
+        ("nsw_dw_cps_demographics", [], "disagree"),
+        ("nsw_dw_cps_full", ["re74", "re75"], "agree"),
+        ("nsw_dw_psid_demographics", [], "disagree"),
+        ("nsw_dw_psid_full", ["re74", "re75"], "disagree"),
+        ("nsw_cps_full", ["re75"], "disagree"),
+        ("nsw_psid_full", ["re75"], "inconclusive"),
+    ],
+)
+def test_lalonde_benchmarks(study, public, answers, name, earnings, verdict):
+    trial, controls, _ = name.rsplit("_", 2)
+    result = study(
+        trial=cfsql.Source(public / f"lalonde/{trial}.csv", where="treat = 0"),
+        observational=public / f"lalonde/{controls}_controls.csv",
+        outcome="re78",
+        treatment="treat",
+        covariates=[*DEMOGRAPHICS, *earnings, *(f"{year} = 0" for year in earnings)],
+    ).benchmark(under=0, population="trial", normalize=False, margin=1500)
+    row, wanted = one(result, setting="difference"), answers[f"lalonde_benchmark_{name}"]
+    assert (row["estimate"], row["verdict"]) == (close(wanted["gap"]), verdict)
+    # The published sandwich lacks the design variance's n / (n - 1).
+    assert row["std_error"] == close(wanted["se"], 2e-3)
+
+
+@pytest.mark.local
+def test_rhc_effective_sizes(study, public, answers):
+    terms = [
+        "aps1",
+        "meanbp1",
+        "pafi1",
+        "crea1",
+        "hema1",
+        "paco21",
+        "surv2md1",
+        "resp1",
+        "card",
+        "edu",
+        "age",
+        "race",
+        "sex",
+    ]
+    opened = study(public / "rhc/rhc.csv", treatment="swang1", covariates=terms)
+    wanted = [answers["rhc_weightit_ess"][arm] for arm in ("control", "treated")]
+    assert opened.overlap().to_polars().filter(metric="ess")["estimate"].to_list() == close(wanted)
+    balance = opened.balance().to_polars().filter(metric="mean", estimator="ipw", term="age")
+    assert balance["ess"].to_list() == close(wanted)
+
+
+@pytest.mark.local
+def test_the_psid_sample_is_flagged(study, public):
+    files = [pl.read_csv(public / f"lalonde/{name}.csv") for name in ("nsw_dw", "psid_controls")]
+    data = pl.concat([files[0].filter(treat=1), files[1]], how="diagonal_relaxed")
+    terms = [*DEMOGRAPHICS, "re74", "re75", "re74 = 0", "re75 = 0"]
+    text = " ".join(
+        study(data, treatment="treat", covariates=terms).overlap(population="treated").warnings
+    )
+    for words in ["count as 9.7", "carries 27% of their weight", "13 (7.0%) have `age` below 18"]:
+        assert words in text
+
+
+@pytest.mark.local
+def test_the_empty_actg_cells_are_flagged(study, public):
+    cells = pl.read_csv(public / "actg/cdc_2008_cells.csv").rename({"aa_indicator": "black"})
+    cells = cells.with_columns(band=pl.col("AgeGroup").str.head(2).cast(int))
+    starts = cells["band"].unique().sort().to_list()
+    trial = pl.read_csv(public / "actg/actg320.csv")
+    trial = trial.with_columns(
+        band=pl.Series([max(s for s in starts if s <= age) for age in trial["age"]])
+    )
+    roles = {"treatment": "art", "covariates": ["factor(band)", "black", "idu"]}
+    result = study(trial=trial, target=cells, frequency="cases", **roles).overlap()
+    empty = cells.join(trial, ["band", "black", "idu"], "anti")
+    (warning,) = [text for text in result.warnings if text.startswith("No trial row is like")]
+    assert empty.height == 2
+    assert f"{empty['cases'].sum():,} (" in warning or all(
+        f"{n:,} (" in warning for n in empty["cases"]
+    )
+    assert f"`band` = {empty['band'][0]}" in warning
+
+
+def test_the_stroke_trials_control_risk_does_not_transport(public):
+    roles = {"outcome": "ID14", "treatment": "RXASP", "source": "COUNTRY <> 'UK'"}
+    opened = cfsql.Study(public / "ist/ist.csv", covariates=["SEX", "RSBP"], **roles)
+    assert one(opened.benchmark("N", margin=0.01), setting="difference")["verdict"] == "disagree"
+    assert "disagree on the mean" in opened.effect("Y", setting="joint").warnings[0]
+
+
 def test_actg_320_to_wihs(study, public, answers):
     wihs = cfsql.Source(public / "actg/wihs.csv", columns={"age": "ageatfda", "idu": "BASEIDU"})
     roles = {"outcome": "d", "treatment": "art", "covariates": ["age", "black", "idu"]}

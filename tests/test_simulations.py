@@ -6,7 +6,7 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import cfsql
-from benchmarks import models, simulations, worlds
+from benchmarks import models, sensitivity, simulations, worlds
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 
@@ -58,4 +58,18 @@ def test_each_way_to_fit_finds_the_true_risk(setting):
 def test_boosting_holds_where_main_effects_fail():
     found = models.boosting(RUNS).filter(estimator="dr")
     assert dict(found["models", "coverage"].iter_rows())["main effects"] < 20
-    assert found.filter(pl.col("models") == "boosting")["coverage"].item() >= 82.5
+    assert found.filter(pl.col("models") == "200 trees")["coverage"].item() >= 82.5
+
+
+@pytest.mark.parametrize(("setting", "binary"), [("observational", True), ("transport", False)])
+def test_the_true_tilt_is_unbiased(setting, binary):
+    runs = simulations.generators(RUNS // 2)
+    tables = [table for rng in runs for table in sensitivity.tilt_run(rng, setting, binary)]
+    found = simulations.summarise(tables, ["estimator", "metric"])
+    assert found["bias_in_sd"].abs().max() < 3.5 / (RUNS // 2) ** 0.5
+
+
+def test_the_benchmark_finds_hidden_confounding():
+    sound, confounded = sensitivity.benchmarks(10).to_dicts()
+    assert sound["effect rejects"] <= 30 and sound["joint warns"] <= 30
+    assert confounded["effect rejects"] >= 80 and confounded["joint warns"] >= 80

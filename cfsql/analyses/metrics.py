@@ -74,14 +74,16 @@ def _loss(text: object) -> Formula:
 
 
 def binary_metric(metric: str, columns: Mapping[str, Node]) -> Node:
-    """A metric's file may read the masses' columns, other metrics, and those of pairs.sql."""
+    """A metric's file may read the masses' columns, other metrics, errors.sql and pairs.sql."""
     source, values = formula(f"metrics/{metric}", metric), dict(columns)
     for name in sorted(_names(source) - set(columns)):
-        values[name] = binary_metric(name, columns) if name in METRICS else _partner(name, columns)
+        values[name] = binary_metric(name, columns) if name in METRICS else _helper(name, columns)
     return bind(source, values)
 
 
-def _partner(name: str, columns: Mapping[str, Node]) -> Node:
+def _helper(name: str, columns: Mapping[str, Node]) -> Node:
+    if name.endswith("_error"):
+        return apply("metrics/errors", name, **columns)
     groups = columns["grp"]
     assert isinstance(groups, Key)
     below = {f"below{y}": Running("below", columns[f"m{y}"], columns["g"], groups) for y in (1, 0)}

@@ -84,7 +84,7 @@ class _Survey(Diagnostic):
         question, cohort = self.question, self.question.cohort
         question.r(arm)
         source, r = question.weighting.source(arm), question.weights[arm][1]
-        target, raw, total, _, ess = map(cohort.rows.value, cautions.weight_sums(question)[arm])
+        target, _, total, _, ess = map(cohort.rows.value, cautions.weight_sums(question)[arm])
         people = cohort.people(question.setting.sources, arm)
         columns = {f"grp_{at}": code for at, code in enumerate(cohort.groups.codes)}
         each = cohort.rows.select(
@@ -105,7 +105,7 @@ class _Survey(Diagnostic):
                 "ess": ess[group],
             }
             self.add("ess", arm, group, ess[group], **labels)
-            self.add("weight_sum", arm, group, raw[group] / target[group], **labels)
+            self.add("weight_sum", arm, group, total[group] / target[group], **labels)
             for *part, place, weight in largest:
                 if tuple(part) == cohort.groups.parts[group] and total[group]:
                     share = weight / total[group]

@@ -261,7 +261,7 @@ class Question:
             if (arm, tilt) not in self._tilts:
                 function = self.choices.tilt_function
                 self._tilts[arm, tilt] = Tilt(tilt, function, expectations, t, r, source.where)
-            return masses.under(self._tilts[arm, tilt])
+            return masses.under(self._tilts[arm, tilt], self.choices.normalize)
         return masses
 
     def r(self, arm: Arm) -> Node:

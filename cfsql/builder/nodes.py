@@ -375,6 +375,18 @@ class Matrix(Node, metaclass=_Interned):
 
 
 @dataclass(frozen=True, eq=False)
+class Summed(Node, metaclass=_Interned):
+    """The sum over a batch, for engines that compute on arrays. Its rows need not be kept."""
+
+    node: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        is_product = isinstance(self.node, Call) and self.node.formula is inline("a * b")
+        return self.node.inputs if is_product else (self.node,)
+
+
+@dataclass(frozen=True, eq=False)
 class Dot(Node, metaclass=_Interned):
     """A linear predictor."""
 

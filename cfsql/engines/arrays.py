@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ from cfsql.builder.nodes import (
     Pick,
     Refitted,
     Sum,
+    Summed,
     walk,
 )
 
@@ -75,8 +77,12 @@ def value_of(node: Node, arguments: list[Any], size: int) -> Any:
             return np.bool_(node is TRUE) if node in (TRUE, FALSE) else int(node.text)
         case Sum():
             return sum(arguments[1:], arguments[0])
-        case Dot() if np.ndim(arguments[0]) == 2:
-            return np.dot(node.coefficients, arguments[0])
+        case Summed():
+            if len(arguments) == 2 and all(np.ndim(own) for own in arguments):
+                return np.dot(*arguments)[None]
+            scale = math.prod(own for own in arguments if not np.ndim(own))
+            rows = [own.sum() for own in arguments if np.ndim(own)]
+            return np.array([scale * (rows[0] if rows else size)])
         case Dot():
             return sum(map(np.multiply, node.coefficients, arguments))
         case Matrix():

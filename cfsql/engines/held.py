@@ -7,7 +7,7 @@ predictors to BLAS, and computes a prediction once for all the passes that read 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -22,6 +22,7 @@ from cfsql.builder.nodes import (
     Matrix,
     Node,
     Running,
+    Summed,
     Total,
     walk,
 )
@@ -36,15 +37,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BATCH_VALUES = 2**22  # of the outputs together, so that a wide design has short batches
+_LONG_PLAN = 150  # steps, whose arrays are quicker if more of them stay in the processor's cache
 _ALL = slice(None)
 
 
 def _width(outputs: Iterable[Node]) -> int:
-    return sum(len(node.columns) if isinstance(node, Matrix) else 1 for node in outputs)
+    rows = [node for node in outputs if not isinstance(node, Summed)]
+    return sum(len(node.columns) if isinstance(node, Matrix) else 1 for node in rows) or 1
 
 
 def batch_rows(outputs: Iterable[Node]) -> int:
     return min(max(_BATCH_VALUES // _width(outputs), 1024), BATCH_ROWS)
+
+
+class Plan(NamedTuple):
+    # Each node in turn, with its inputs, and those that nothing reads after it.
+    steps: list[tuple[Node, tuple[Node, ...], list[Node]]]
+    # All the linear predictors of one matrix take one multiplication.
+    dots: dict[Node, tuple[list[Dot], Array]]
 
 
 class HeldRows:
@@ -73,14 +83,21 @@ class HeldRows:
             return (matrix,)
         return node.inputs
 
-    def _plan(self, outputs: Sequence[Node]) -> list[tuple[Node, tuple[Node, ...], list[Node]]]:
-        """Each node in turn, with its inputs, and those that nothing reads after it."""
+    def _plan(self, outputs: Sequence[Node]) -> Plan:
         steps = [(node, self._inputs(node)) for node in walk(outputs, self._inputs)]
         last = {argument: node for node, inputs in steps for argument in inputs}
         last |= dict.fromkeys(outputs, TRUE)
-        return [
-            (node, inputs, [a for a in set(inputs) if last[a] is node]) for node, inputs in steps
-        ]
+        dots: dict[Node, list[Dot]] = {}
+        for node, inputs in steps:
+            if isinstance(node, Dot) and isinstance(inputs[0], Matrix):
+                dots.setdefault(inputs[0], []).append(node)
+        return Plan(
+            [(node, own, [a for a in set(own) if last[a] is node]) for node, own in steps],
+            {
+                matrix: (own, np.array([d.coefficients for d in own]))
+                for matrix, own in dots.items()
+            },
+        )
 
     def can_compute(self, outputs: Sequence[Node]) -> bool:
         """A user's own loss may call any function, and is left to the database."""
@@ -154,6 +171,7 @@ class HeldRows:
         """A function of the outputs, for each batch of the rows that meet a condition."""
         self._keep_costly(outputs)
         plan, length = self._plan(outputs), batch_rows(outputs)
+        length = min(length, BATCH_ROWS // 2) if len(plan.steps) > _LONG_PLAN else length
         pieces: list[tuple[int, Any]] = []
         for at, size in enumerate(self._sizes):
             rows = range(size) if where is TRUE else self._rows_meeting(where)[at]
@@ -170,25 +188,26 @@ class HeldRows:
         rows = [np.arange(start, end)[chosen][meeting] for start, end, chosen, meeting in parts]
         return pl.Series(name, self.table[name]).gather(np.concatenate(rows))
 
-    def _compute(
-        self, plan: list[Any], outputs: Sequence[Node], at: int, rows: Any
-    ) -> list[Vector]:
+    def _compute(self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any) -> list[Vector]:
         chosen = self._chosen[at]
         stored_rows = rows if chosen is _ALL else chosen[rows]
         size = len(range(self._sizes[at])[rows] if isinstance(rows, slice) else rows)
         values: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
-            for node, inputs, spent in plan:
+            for node, inputs, spent in plan.steps:
                 arguments = [values[argument] for argument in inputs]
                 if node in self._kept:
                     values[node] = _take(self._kept[node][at], rows)
+                    if node in plan.dots:
+                        dots, coefficients = plan.dots[node]
+                        values |= zip(dots, coefficients @ values[node], strict=True)
                 elif isinstance(node, Column):
                     values[node] = _take(
                         to_vector(self._batches[at].column(node.name)), stored_rows
                     )
                 elif isinstance(node, Total):
                     values[node] = self._totals[node][arguments[0]]
-                else:
+                elif node not in values:
                     values[node] = value_of(node, arguments, size)
                 for argument in spent:
                     del values[argument]

@@ -24,13 +24,24 @@ class Factors(NamedTuple):
 
 def cross(codes: Sequence[Array], products: Sequence[Factors]) -> Groups:
     """The sums of `left * right * weight` over one batch, for each value of its codes."""
+    # Products of one matrix with several weights take one multiplication.
+    alike: dict[int, list[int]] = {}
+    for at, (left, right, _) in enumerate(products):
+        if left is not None and right is None:
+            alike.setdefault(id(left), []).append(at)
     groups = {}
     for group, rows in _split(codes):
-        taken = {id(m): m[:, rows] for product in products for m in product[:2] if m is not None}
+        matrices = {id(m): m for product in products for m in product[:2] if m is not None}
+        taken = {key: matrix[:, rows] for key, matrix in matrices.items()}
         with np.errstate(all="ignore"):
+            found: dict[int, Array] = {}
+            for key, places in alike.items():
+                if len(places) > 2:
+                    weights = np.array([products[at].weight[rows] for at in places])
+                    found |= zip(places, (weights @ taken[key].T)[:, :, None], strict=True)
             groups[group] = [
-                _product(taken.get(id(left)), taken.get(id(right)), weight[rows])
-                for left, right, weight in products
+                found[at] if at in found else _product(taken.get(id(a)), taken.get(id(b)), w[rows])
+                for at, (a, b, w) in enumerate(products)
             ]
     return groups
 

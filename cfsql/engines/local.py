@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from cfsql.builder.layers import select
-from cfsql.builder.nodes import ONE, TRUE, Column, Keyword, Matrix, Node, Number
+from cfsql.builder.nodes import ONE, TRUE, Column, Keyword, Matrix, Node, Number, Summed
 from cfsql.engines import kernel
 from cfsql.engines.arrays import Vector, to_vector
 from cfsql.engines.base import Engine, Row
@@ -115,6 +115,9 @@ class LocalRows(Rows):
         is_wide = sum(left * right for left, right in shapes) > _MOST_SQL_SUMS
         if parts > _MOST_KERNEL_PARTS or not (is_wide or self._in_memory(nodes)):
             return super()._cross(crosses, codes, where, parts)
+        if not codes and self._in_memory(nodes):
+            crosses = [Cross(a, b, Summed(w) if a == b == (ONE,) else w) for a, b, w in crosses]
+            nodes = list(dict.fromkeys([*sides.values(), *(cross.weight for cross in crosses)]))
 
         def cross(arrays: list[Vector]) -> kernel.Groups:
             found = dict(zip(nodes, arrays, strict=True))

@@ -32,11 +32,15 @@ class Masses:
     targeted: Node | None = None
     tilt: Tilt | None = None
 
-    def under(self, tilt: Tilt) -> "Masses":
-        """A continuous outcome's tilt can leave few rows with any weight, as `ess` shows."""
+    def under(self, tilt: Tilt, normalize: bool) -> "Masses":
+        """A continuous outcome's tilt can leave few rows with any weight, as `ess` shows. Its
+        weights are normalised again, or the estimate would depend on where the outcome's 0 is."""
         r = tilt.apply("r")
-        unscaled = self.unscaled if self.expectations.outcome.is_binary else r
-        return replace(self, r=r, unscaled=unscaled, tilt=tilt)
+        if self.expectations.outcome.is_binary:
+            return replace(self, r=r, tilt=tilt)
+        if normalize and self.file == "ipw":
+            r = apply("weights/normalize", "r", r=r, t=self.t, grp=self.groups)
+        return replace(self, r=r, unscaled=r, tilt=tilt)
 
     @property
     def is_weighted(self) -> bool:
@@ -86,8 +90,9 @@ class Masses:
 
     def _mass(self, name: str, value: Node, expected: Callable[[Expectations], Node]) -> Node:
         if self.tilt and self.file != "ipw":
-            models = {"mu": expected(self.expectations), "tilted": expected(self.tilt.tilted)}
-            m1 = self.tilt.apply(self.file, y=value, **models)
+            m1 = self.tilt.mass(
+                self.file, value, *map(expected, (self.expectations, self.tilt.tilted))
+            )
             return m1 if name == "m1" else self.tilt.apply(name, m1=m1)
         model = {} if self.file == "ipw" else {"mu": expected(self.expectations)}
         return apply(f"masses/{self.file}", name, t=self.t, r=self.r, y=value, **model)

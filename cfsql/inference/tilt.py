@@ -34,6 +34,10 @@ class Function(NamedTuple):
     formula: Formula
 
 
+def _or_zero(y: Node) -> Node:
+    return combine("COALESCE(y, 0)", y=y)
+
+
 @dataclass(eq=False)
 class Tilt:
     eta: float
@@ -45,6 +49,7 @@ class Tilt:
     in_arm: Node
 
     def __post_init__(self) -> None:
+        self._residual: Node | None = None
         self.o = only(self.in_arm, self.t)
         self.unseen, self.excess = (combine("a - b", a=own, b=self.o) for own in (self.t, self.r))
         weighting, outcome = self.plain.weighting, self.plain.outcome
@@ -54,10 +59,12 @@ class Tilt:
             (case, _), (non_case, _) = (self._range(self._q(y), sources) for y in (ONE, ZERO))
             self._require_moderate(case - non_case)
             rise, mu = number(math.expm1(self.eta * (case - non_case))), self.plain.mu
-            factor = apply("models/tilt", "binary_factor", rise=rise, y=outcome.node)
+            factor = apply("models/tilt", "binary_factor", rise=rise, y=_or_zero(outcome.node))
             s = apply("models/tilt", "s", rise=rise, mu=mu)
             risk = apply("models/tilt", "risk", rise=rise, mu=mu, s=s)
             self.tilted = replace(self.plain, known=risk)
+            error = combine("y - mu", y=_or_zero(outcome.node), mu=mu)
+            self._residual = apply("models/tilt", "binary_residual", rise=rise, error=error, s=s)
         else:
             self._require(
                 isinstance(self.plain.model.given, GLM | Cells), "a regression or `Cells`"
@@ -101,6 +108,14 @@ class Tilt:
     def apply(self, name: str, **values: Node) -> Node:
         own = {"o": self.o, "unseen": self.unseen, "excess": self.excess, "k": self.k, "t": self.t}
         return apply("masses/tilted", name, **own, **values)
+
+    def mass(self, file: str, value: Node, plain: Node, tilted: Node) -> Node:
+        """Of a value of the outcome, from what is expected of it without the tilt and with it."""
+        if file == "om":
+            return self.apply(file, mu=plain, tilted=tilted)
+        y = _or_zero(value)
+        residual = self._residual or apply("models/tilt", "residual", k=self.k, y=y, tilted=tilted)
+        return self.apply(file, seen=times(self.o, y), tilted=tilted, residual=residual)
 
     @cached_property
     def shift(self) -> Node:

@@ -1,7 +1,8 @@
 -- Masses when the target's unseen outcomes have the mean `tilted`, and not mu.
 -- `o` is t on the rows whose outcome is seen. `unseen` is t - o, and `excess` is r - o.
+-- `seen` is o y, and `residual` comes from models/tilt.sql. Wherever y is unseen, it stands as 0.
 SELECT o * mu + unseen * tilted AS om,
-       o * COALESCE(y, 0) + unseen * tilted + excess * k * (COALESCE(y, 0) - tilted) AS dr,
+       seen + unseen * tilted + excess * residual AS dr,
        o + excess * k AS r,
        t - m1 AS m0,
        -- What the tilt does to the mean of the unseen outcomes.

@@ -1,3 +1,3 @@
--- Mean squared error: the Brier score.
-SELECT SUM(m1 * (1 - g) * (1 - g) + m0 * g * g) / NULLIF(SUM(t), 0) AS mse
+-- Mean squared error: the Brier score. The two errors come from errors.sql.
+SELECT SUM(m1 * case_error + m0 * non_case_error) / NULLIF(SUM(t), 0) AS mse
 FROM masses
