@@ -192,11 +192,11 @@ def boosting(runs):
 
 
 def registry(runs):
-    """The same effect, carried from a trial of 1,000 to 1.5 million rows. One run in 20."""
+    """The same effect, carried from a trial of 1,000 to 1.5 million rows. One run in 50."""
     models = _boosted(max_depth=3, max_iter=60)
     models["selection_model"], models["treatment_model"] = models["treatment_model"], []
     found = []
-    for rng in generators(runs // 20):
+    for rng in generators(runs // 50):
         trial, target = worlds.nonlinear(rng, 1000, s=True), worlds.nonlinear(rng, 1_500_000)
         samples = {"trial": trial, "target": target.drop("a", "y")}
         found += _learner_run(samples, {"main effects": {}, "boosting": models})

@@ -2,6 +2,7 @@
 
 from cfsql.analyses.density import Density
 from cfsql.analyses.macros import install
+from cfsql.data.means import Means
 from cfsql.data.source import Source
 from cfsql.errors import (
     AnalysisWarning,
@@ -12,15 +13,17 @@ from cfsql.errors import (
     PositivityError,
     SpecificationError,
 )
-from cfsql.nuisance.models import GLM, Cells, Known, Learner
+from cfsql.nuisance.models import BART, GLM, Bayes, Cells, Known, Learner
 from cfsql.prediction.model import Model, load_model
 from cfsql.results import Result
 from cfsql.study import Study
 from cfsql.version import __version__
 
 __all__ = [
+    "BART",
     "GLM",
     "AnalysisWarning",
+    "Bayes",
     "Cells",
     "ConvergenceError",
     "DataError",
@@ -29,6 +32,7 @@ __all__ = [
     "Error",
     "Known",
     "Learner",
+    "Means",
     "Model",
     "PositivityError",
     "Result",

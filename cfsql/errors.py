@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 from typing import NamedTuple
 
 
@@ -68,3 +69,15 @@ def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     names = list(choices)
     if not isinstance(value, str) or value not in names:
         raise SpecificationError(f"`{option}` cannot be {value!r}. {suggestion(value, names)}")
+
+
+def whole_number(option: str, value: object, least: int, most: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise SpecificationError(
+            f"`{option}` must be a whole number from {least} to {most:,}, and not {value!r}."
+        )
+    return int(value)

@@ -22,6 +22,7 @@ _WHERE_THEY_APPLY = {
     **dict.fromkeys(["model", "versus", "term"], pl.String),
     **dict.fromkeys(["threshold", "tilt", "tilt_versus"], pl.Float64),
     "bin": pl.Int64,
+    "share": pl.Float64,
 }
 _NUMBERS = {
     **dict.fromkeys(["estimate", "std_error", "conf_low", "conf_high"], pl.Float64),
@@ -131,6 +132,6 @@ def _cell(column: str, value: object, decimals: int) -> str:
         return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
     if isinstance(value, float) and column == "p_value":
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if isinstance(value, float) and column in ("threshold", "tilt", "tilt_versus"):
+    if isinstance(value, float) and column in ("threshold", "tilt", "tilt_versus", "share"):
         return f"{value:z.4g}"
     return f"{value:.2f}" if column == "precision_gain" else str(value)

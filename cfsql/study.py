@@ -14,15 +14,17 @@ from cfsql.analyses.benchmark_curves import benchmark_model
 from cfsql.analyses.check import Check, check
 from cfsql.analyses.cross_validation import Comparison, cross_validate
 from cfsql.analyses.density import Density
+from cfsql.analyses.ignorability import ignorability
 from cfsql.analyses.options import Options, read_options
 from cfsql.analyses.overlap import Overlap, overlap
 from cfsql.analyses.publish import publish
 from cfsql.analyses.specification import Asked, specify
+from cfsql.data.means import Means
 from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import Connections
 from cfsql.engines.threads import one_blas_thread
 from cfsql.errors import AnalysisWarning, Error, SpecificationError
-from cfsql.nuisance.models import GLM, Cells, Known, Learner
+from cfsql.nuisance.models import BART, GLM, Cells, Known, Learner
 from cfsql.prediction.model import Model
 from cfsql.results import Result
 
@@ -33,7 +35,7 @@ class Estimator(Protocol):
     def get_params(self, deep: bool = True) -> dict[str, Any]: ...
 
 
-NuisanceModel = Sequence[str] | GLM | Cells | Known | Learner | Estimator | None
+NuisanceModel = Sequence[str] | GLM | Cells | Known | Learner | BART | Estimator | None
 Predictors = Sequence[str] | GLM | Cells | Learner | Density
 Prediction = str | Model | Learner | Estimator
 Predictions = Prediction | Sequence[Prediction] | Mapping[str, Prediction]
@@ -53,7 +55,8 @@ class Study:
     expression will do.
 
     Args:
-        data: One stacked table. Or give `trial`, `observational` and `target` separately.
+        data: One stacked table. Or give `trial`, `observational` and `target` separately. A
+            target may be `Means`.
         outcome: Binary (0/1, boolean, yes/no) or continuous. The diagnostics need none.
         treatment: Any two or more levels. Leave it out to move a mean or a model as it is.
         covariates: The terms that every nuisance model has by default.
@@ -64,6 +67,8 @@ class Study:
         treated: The level that `population="treated"` and `Known` mean. By default, 1 or true.
         id: Identifies a person, whose rows a seeded split and folds keep together.
         missing: "error", "drop" (complete cases) or "indicator" (for covariates).
+        selection: How a source is weighted to the target: "odds" (the default), "valliant_dever",
+            "elliott", "chen_li_wu", "calibration" or "matching".
         outcome_model: Fitted in each arm, unless its terms mention the treatment.
         treatment_model: One model, or a dict with the keys "trial" and "observational".
         selection_model: The chance of being in the trial, against the target.
@@ -93,6 +98,7 @@ class Study:
         treated: object = None,
         id: str | None = None,
         missing: str = "error",
+        selection: str | None = None,
         outcome_model: NuisanceModel = None,
         treatment_model: NuisanceModel | Mapping[str, NuisanceModel] = None,
         selection_model: NuisanceModel = None,
@@ -107,6 +113,7 @@ class Study:
         given = {"data": data, "trial": trial, "observational": observational, "target": target}
         design = {"weights": weights, "strata": strata, "fpc": fpc}
         try:
+            covariates = target.covariates(covariates) if isinstance(target, Means) else covariates
             inputs = open_inputs(engines, given, stacked=source is not None)
             assign_design(inputs, design | {"cluster": cluster, "frequency": frequency})
             self._specification = specify(
@@ -121,6 +128,7 @@ class Study:
                 seed=seed,
                 treated=treated,
                 missing=missing,
+                selection=selection,
                 models={
                     "outcome_model": outcome_model,
                     "treatment_model": treatment_model,
@@ -321,6 +329,24 @@ class Study:
         if predictors is not None:
             return self._ask("benchmark", benchmark_model, subject, predictors, at, margin, choices)
         return self._ask("benchmark", benchmark, subject, against, margin, choices)
+
+    def ignorability(
+        self,
+        under: object = None,
+        versus: object = None,
+        *,
+        share: float | Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
+        **options: Unpack[Options],
+    ) -> Result:
+        """Whether the trial predicts the outcomes of the target's rows in the arm `under`.
+
+        Args:
+            share: The parts of the gap that would also be there under the other arm. Each gives a
+                corrected effect.
+        """
+        fixed = ("estimator", "setting", "population", "interval", "finite_population", "normalize")
+        choices = read_options(options, "ignorability", (*fixed, "trim", "trim_quantile"))
+        return self._ask("ignorability", ignorability, under, versus, share, choices)
 
     def publish(self, schema: str, **options: Unpack[Options]) -> Result:
         """Write the study into a schema of its `con`, as relations that any SQL client can read.

@@ -279,3 +279,38 @@ def test_each_result_lists_its_assumptions():
     assert names(opened.mean(0, population="trial")) == {"Randomisation"}
     assert names(cfsql.Study(simulate(), outcome="y").mean()) == {"Sampling"}
     assert "except as the tilt says" in " ".join(opened.mean(0, tilt=1).assumptions)
+
+
+def test_the_common_support_is_where_both_sources_reach():
+    data = simulate(1500).filter((pl.col("s") == 0) | (pl.col("x1") > 0))
+    study = cfsql.Study(data, **STACKED)
+    alone = one(study.mean(1, common_support=True))["n"]
+    compared = one(study.benchmark(1, common_support=True), setting="transport")["n"]
+    assert 0.9 * alone < compared <= alone < 0.75 * data.height
+
+
+def test_curves_do_not_agree_where_there_are_no_data():
+    study = cfsql.Study(simulate(), **STACKED)
+    table = study.benchmark(1, predictors=["x1"], at={"x1": [0, 100]}, margin=0.9).to_polars()
+    assert table["verdict"].drop_nulls().to_list() == ["inconclusive", "agree", "inconclusive"]
+
+
+def test_many_comparisons_seldom_raise_a_false_alarm():
+    results = [
+        cfsql.Study(simulate(1500, seed), **STACKED).benchmark(1, 0, by=["ward", "sex"])
+        for seed in range(20)
+    ]
+    assert sum("disagree" in result.to_polars()["verdict"] for result in results) > 5
+    assert sum("an assumption" in " ".join(result.warnings) for result in results) <= 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metrics": "odds_ratio", "against": (0, -1, 1)}, "above 0"),
+        ({"metrics": ["difference", "ratio"], "margin": 1.25}, "dict"),
+    ],
+)
+def test_comparisons_with_no_meaning_are_refused(options, cause):
+    with pytest.raises(cfsql.SpecificationError, match=cause):
+        cfsql.Study(simulate(), **STACKED).benchmark(1, 0, **options)

@@ -325,3 +325,85 @@ def test_options_with_no_meaning_are_refused():
             opened.balance(**option)
     with pytest.raises(cfsql.SpecificationError, match="reads the outcome"):
         opened.balance(terms=["y"])
+
+
+@pytest.mark.local
+def test_a_date_has_its_spread(study):
+    data = simulate().with_columns(day=pl.col("x1") + 20240116)
+    found = study(data, **STACKED).balance(terms=["x1", "day"]).to_polars()
+    near, far = (found.filter(pl.col("metric") != "mean", term=t) for t in ("x1", "day"))
+    np.testing.assert_allclose(far["estimate"], near["estimate"], atol=1e-6)
+
+
+def test_a_term_that_is_constant_in_the_target_is_still_compared():
+    data = simulate().with_columns(z=pl.col("s") * (pl.col("sex") == "F"))
+    result = cfsql.Study(data, **STACKED).balance(terms=["z", "2 * s"])
+    assert one(result, term="z", metric="smd", estimator="ipw", under="1")["estimate"] > 0.5
+    assert "no spread" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("missing", ["error", "drop", "indicator"])
+def test_describing_a_term_with_gaps_leaves_the_analysis_alone(missing):
+    data = simulate().with_columns(g=pl.when(pl.col("x1") > 0).then("g"))
+    study = cfsql.Study(data, **STACKED, missing=missing)
+    found, plain = (study.balance(terms=own).to_polars() for own in (["x1", "g"], ["x1"]))
+    np.testing.assert_allclose(found.filter(term="x1")["estimate"], plain["estimate"])
+    row = found.filter(pl.col("under").is_null(), term="g", metric="mean", sample="target")
+    assert row["estimate"].item() == pytest.approx(data.filter(s=0)["g"].mean())
+
+
+def test_diagnostics_take_learners_and_groups_of_frequencies():
+    learned = cfsql.Study(simulate(), **STACKED, selection_model=LogisticRegression())
+    assert one(learned.overlap(1), metric="ess")["estimate"] > 100
+    assert "ipw" in learned.balance().to_polars()["estimator"]
+    data, wanted = simulate(), pl.col("metric").is_in(["median", "p05"])
+    copies = data[np.arange(data.height).repeat(data["f"])]
+    counted = cfsql.Study(data, **STACKED, frequency="f").overlap(by="sex").to_polars()
+    copied = cfsql.Study(copies, **STACKED).overlap(by="sex").to_polars()
+    np.testing.assert_allclose(*(own.filter(wanted)["estimate"] for own in (counted, copied)))
+
+
+IN_TRIAL = pl.col("s") == 1
+ONE_SEX = {"sex": pl.when(IN_TRIAL, ward="cardiac").then(pl.lit("F")).otherwise("sex")}
+
+
+@pytest.mark.parametrize(
+    ("changes", "roles", "options", "cause"),
+    [
+        (ONE_SEX, {"outcome_model": cfsql.Cells(["sex", "ward"])}, {}, "cardiac"),
+        (ONE_SEX, {"covariates": ["sex", "ward", "sex * ward"]}, {}, "cardiac"),
+        (
+            {"x1": pl.when(IN_TRIAL | (pl.col("x2") < 1)).then("x1")},
+            {"missing": "indicator"},
+            {},
+            "missing `x1`",
+        ),
+        (
+            {"e": pl.when(pl.col("x1") > 2).then(0.0).otherwise(0.5)},
+            {"treatment_model": cfsql.Known("e")},
+            {"setting": "observational"},
+            "Positivity",
+        ),
+        ({"a": pl.col("a") * pl.col("s")}, {}, {"population": "treated"}, "0 treated"),
+        ({"test": pl.lit(0)}, {"split": "test"}, {}, "0 test rows"),
+        ({"x1": pl.col("x1") + 20 * pl.col("s")}, {}, {}, "`x1` below"),
+    ],
+)
+def test_check_foresees_what_an_estimate_refuses(changes, roles, options, cause):
+    study = cfsql.Study(simulate().with_columns(**changes), **STACKED | roles)
+    assert cause in " ".join(study.check(**options).problems.filter(severity="error")["message"])
+    with pytest.raises(cfsql.Error):
+        study.evaluate("g", [0, 1], **options)
+
+
+def test_check_covers_every_sample_and_goes_on_past_a_failing_expression():
+    data = simulate()
+    gappy = data.with_columns(x1=pl.when(pl.col("x2") < 1).then("x1"))
+    found = cfsql.Study(trial=data, observational=gappy, target=data, **ROLES).check()
+    assert found.problems["sample", "column"].rows() == [("observational", "x1")]
+    assert set(found.flow["sample"]) == {"trial", "observational", "target"}
+    roles = STACKED | {"covariates": ["x1", "cast(ward AS int)"]}
+    assert set(cfsql.Study(gappy, **roles).check().problems["column"]) == {*roles["covariates"]}
+    unplaced = data.with_columns(s=pl.when(pl.col("x2") < 2).then("s"))
+    flow = cfsql.Study(unplaced, **STACKED).check().flow
+    assert flow.filter(step="input")["rows"].sum() == data.height

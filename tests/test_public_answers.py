@@ -181,7 +181,7 @@ def test_zepid(study, public, answers, file, question, population):
     ("trial", "outcome", "earnings"),
     [("nsw_dw", "re78", ["re74", "re75"]), ("nsw", "re78", ["re75"]), ("nsw_dw", "re75", ["re74"])],
 )
-def test_lalonde(study, public, answers, controls, trial, outcome, earnings):
+def test_lalonde(study, engine, public, answers, controls, trial, outcome, earnings):
     files = [
         pl.read_csv(public / f"lalonde/{name}.csv") for name in (trial, f"{controls}_controls")
     ]
@@ -195,6 +195,11 @@ def test_lalonde(study, public, answers, controls, trial, outcome, earnings):
             wanted[name]
         )
     assert one(result, estimator="ipw", under="0")["ess"] == close(wanted["logit_ipw_control_ess"])
+    if engine != "spark" or (trial, controls, outcome) == ("nsw_dw", "cps", "re78"):
+        balanced = study(
+            data, outcome=outcome, treatment="treat", covariates=terms, selection="calibration"
+        ).effect(1, population="treated", estimator="ipw")
+        assert one(balanced, metric="difference")["estimate"] == close(wanted["ebal_att"], 1e-5)
 
 
 @pytest.mark.local
@@ -388,3 +393,34 @@ def test_survey_domains(study, public):
     ]:
         assert row["estimate"] == close(wanted[name]["estimate"]["HI_CHOL"], 1e-9)
         assert row["std_error"] == close(wanted[name]["se"]["HI_CHOL"], 1e-9)
+
+
+@pytest.mark.local
+def test_nonprobsvy(study, public, answers):
+    def means(selection, normalize=True, **models):
+        result = study(
+            trial=public / "nonprobsvy/admin.csv",
+            target=cfsql.Source(public / "nonprobsvy/jvs.csv", weights="weight", strata="size"),
+            outcome="single_shift",
+            covariates=["factor(region)", "private", "nace", "size"],
+            selection=selection,
+            **models,
+        ).mean(estimator=["naive", "om", "ipw", "dr"], normalize=normalize)
+        return {row["estimator"]: row for row in result.to_polars().to_dicts()}
+
+    ipw, om, dr = (answers[f"nonprob_{name}"] for name in ("ipw_mle", "mass_imputation", "dr"))
+    hajek = means("chen_li_wu")
+    plain = means("chen_li_wu", normalize=False, outcome_model=cfsql.GLM(family="gaussian"))
+    pooled = answers["nonprob_pooled_logit"]["inverse_probability"]
+    for row, wanted in [
+        (hajek["naive"], ipw["naive"]),
+        (hajek["ipw"], ipw["hajek"]),
+        (plain["ipw"], ipw["ht"]),
+        (hajek["om"], om["logistic"]),
+        (plain["om"], om["linear"]),
+        (hajek["dr"], dr["logistic"]),
+        (plain["dr"], dr["linear"]),
+        (means("valliant_dever")["ipw"], pooled),
+    ]:
+        assert row["estimate"] == close(wanted)
+    assert hajek["om"]["std_error"] == close(om["logistic_se"], 1e-3)

@@ -3,6 +3,7 @@
 import io
 from functools import cache
 
+import duckdb
 import numpy as np
 import polars as pl
 import pytest
@@ -207,3 +208,30 @@ def test_verbs_that_take_one_tilt_or_none():
     for verb in (opened.balance, opened.overlap, opened.benchmark):
         with pytest.raises(cfsql.SpecificationError, match="`tilt` has no meaning"):
             verb(False, tilt=1)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_the_sql_of_a_transported_tilt_gives_its_numbers(tmp_path, binary):
+    simulate(binary=binary).write_parquet(path := tmp_path / "stack.parquet")
+    result = cfsql.Study(path, **STACKED).effect(1, 0, tilt=[0, 0.5], estimator=ESTIMATORS)
+    found = duckdb.sql(result.sql).pl()["estimate"]
+    np.testing.assert_allclose(found, result.to_polars()["estimate"], rtol=1e-9)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(
+    "tilt", [{1: [-10, 0, 10]}, {1: [0, 0.1], 0: [-5, 0, 5]}, {1: [-2, 2], 0: [-2, 2]}]
+)
+def test_a_coarse_grid_finds_the_true_tipping_points_of_either_arm(binary, tilt):
+    study = cfsql.Study(simulate(binary=binary), **STACKED)
+    tilt = {arm: [own / (1 if binary else 4) for own in grid] for arm, grid in tilt.items()}
+    result = study.effect(1, 0, tilt=tilt)
+    assert set(result.to_polars().filter(under="1")["tilt"]) == set(tilt[1])
+    points = result.tipping_point().filter(metric="difference")
+    assert "estimate" in points["bound"]
+    for bound, *tilts in points["bound", "tilt", "tilt_versus"].rows():
+        there = study.effect(1, 0, tilt=dict(zip([1, 0], tilts, strict=True)))
+        row = one(there, metric="difference")
+        assert abs(row[bound]) < 0.02 * row["std_error"]
+    with pytest.raises(cfsql.SpecificationError, match="value"):
+        result.tipping_point("a")

@@ -12,7 +12,7 @@ import polars as pl
 from cfsql.analyses import agreement, cautions
 from cfsql.analyses.assumptions import assumptions
 from cfsql.analyses.question import Question
-from cfsql.analyses.sensitivity import Sensitivity
+from cfsql.analyses.sensitivity import TILTS, Between, Sensitivity
 from cfsql.builder.nodes import Array, Column, Node, Total, beneath, combine
 from cfsql.builder.script import Script, as_numbers
 from cfsql.data.units import COUNT
@@ -76,16 +76,25 @@ class Answer:
             question.stack,
             question.setting,
             choices.estimators,
-            bool(choices.tilt),
+            any(masses.tilt for masses in self._masses),
             cohort.drops_rows,
+            bool(cohort.gaps),
         )
         self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
-        self._replicates = self._bootstrap(others) if question.choices.bootstrap else {}
+        self._replicates = self._resample(others)
         self._note_tilts()
         self._note_degenerate(self._withhold_errors())
 
-    def _bootstrap(self, others: Sequence[Estimand]) -> dict[Estimand, Array]:
+    def _rule(self, line: Line) -> tuple[str, bool]:
+        """Where a line's error comes from, and whether its interval is of percentiles."""
+        choices = self.question.choices
+        return "bootstrap" if choices.bootstrap else "sandwich", choices.interval == "percentile"
+
+    def _resample(self, others: Sequence[Estimand]) -> dict[Estimand, Array]:
+        """Any replicates of the estimands, by which their errors are then revised."""
         question, times = self.question, self.question.choices.bootstrap
+        if not times:
+            return {}
         assert question.units
         guards = {e: _has_rows(self._masses) for e in others}
         guards |= {line.estimand: _has_rows(line.masses) for line in self.lines}
@@ -142,7 +151,7 @@ class Answer:
 
     def _lacks_sandwich(self, masses: Masses) -> bool:
         units = self.question.units
-        if not units or self._replicates or masses.estimator not in ("om", "ipw"):
+        if not units or self.question.choices.bootstrap or masses.estimator not in ("om", "ipw"):
             return False
         return any(node in units.learned for node in beneath([masses.m1]))
 
@@ -164,6 +173,7 @@ class Answer:
             masses.is_weighted and self._sizes[masses][group] < UNEVEN * masses.sources[group]
             for masses in line.masses
         )
+        is_uneven |= any(masses.tilt and masses.tilt.is_steep for masses in line.masses)
         freedom = found.degrees_of_freedom
         return float(min(freedom, 2 * found.effective_units) if is_uneven else freedom)
 
@@ -184,7 +194,8 @@ class Answer:
             return {} if math.isnan(value) else {"estimate": value}
         freedom = self.freedom(line, group)
         low, high = interval(value, error, line.estimand.scale, choices.confidence, freedom)
-        if choices.interval == "percentile":
+        method, is_percentile = self._rule(line)
+        if is_percentile:
             ends = [(1 - choices.confidence) / 2, (1 + choices.confidence) / 2]
             low, high = np.nanquantile(self._replicates[line.estimand][:, group], ends).tolist()
         return {
@@ -192,7 +203,7 @@ class Answer:
             "std_error": error,
             "conf_low": low,
             "conf_high": high,
-            "se_method": "bootstrap" if self._replicates else "sandwich",
+            "se_method": method,
             "p_value": _test(value, error, line.estimand.scale, freedom)
             if line.is_tested
             else None,
@@ -240,6 +251,7 @@ class Answer:
             abs(masses.tilt.eta)
             for masses, group in product(self._masses, self.question.groups)
             if masses.tilt
+            and not isinstance(masses.tilt.eta, Between)
             and self._sizes[masses][group] < min(cautions.LOW_ESS, masses.sources[group] / 2)
         ]
         if thin and not self.question.outcome.is_binary:
@@ -256,7 +268,9 @@ class Answer:
             isinstance(node, Column) and node not in stored and node is not COUNT
             for node in beneath(nodes)
         ):
-            return partial(as_numbers, "The data lack the folds and the learners' predictions")
+            return partial(
+                as_numbers, "The data lack the folds, matches or predictions that they need"
+            )
         levels = {group: cohort.levels(group) for group in question.groups}
         labels = [self._labels(line) for line in self.lines]
         recipe, rows = question.stack.recipe(), cohort.rows
@@ -277,12 +291,18 @@ class Answer:
 
 
 def answer(question: Question, lines: Sequence[Line], picture: str = "forest") -> Result:
-    found = Answer(question, lines)
     if not question.choices.tilt or picture != "forest":
-        return found.result(picture)
+        return Answer(question, lines).result(picture)
+
+    def between(line: Line) -> int:
+        return sum(isinstance(line.labels.get(name), Between) for name in TILTS)
+
+    found = Answer(question, [line for line in lines if between(line) < 2])
+    finer, shifts = found.result().to_polars(), found.shifts()
+    found.lines = [line for line in lines if not between(line)]
     result = found.result("sensitivity", Sensitivity)
     assert isinstance(result, Sensitivity)
-    result.shifts = found.shifts()
+    result.shifts, result._finer, result._finer_shifts = found.shifts(), finer, shifts
     result.note_tipping_points(question.outcome.is_binary)
     return result
 

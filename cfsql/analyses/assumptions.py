@@ -9,12 +9,19 @@ from cfsql.inference.setting import Setting
 _MODELS = {
     "om": "the outcome model is right",
     "ipw": "the models of the weights are right",
+    **dict.fromkeys(["sate", "pred"], "the outcome model is right"),
+    **dict.fromkeys(["wvd", "we1", "we2"], "the outcome model and the selection model are right"),
     "dr": "the outcome model or the models of the weights are right",
 }
 
 
 def assumptions(
-    stack: Stack, setting: Setting, estimators: Iterable[str], is_tilted: bool, drops_rows: bool
+    stack: Stack,
+    setting: Setting,
+    estimators: Iterable[str],
+    is_tilted: bool,
+    drops_rows: bool,
+    has_gaps: bool,
 ) -> list[str]:
     treatment, outcome = stack.roles.treatment, f"`{stack.roles.outcome}`"
     but = ", except as the tilt says" * is_tilted
@@ -55,4 +62,8 @@ def assumptions(
         elif is_tilted and estimator == "ipw":
             rule = "all of the models are right"
         found.append(f"Models: `{estimator}` holds if {rule}.")
+    if has_gaps:
+        found.append(
+            "Missing covariates: where a value is missing, knowing that is enough to adjust for it."
+        )
     return found + ["Complete cases: the rows that were dropped are like the rest."] * drops_rows

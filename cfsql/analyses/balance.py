@@ -139,7 +139,10 @@ class _Table(Diagnostic):
         target, arms = self.summaries[self.target], [a for a in question.arms if a is not None]
         for arm in self.compared:
             if question.r(arm) is not question.weighting.t:
-                self.compare(arm, None, target.variance, is_tested=self.is_moved)
+                # Where the target has no variance, as published means have none, take the source's.
+                spread = self.summaries[Side(self.source_name, arm, "naive")].variance
+                scale = np.where((target.variance > 0) & (target.ess > 1), target.variance, spread)
+                self.compare(arm, None, scale, is_tested=self.is_moved)
         for arm in arms[1:]:
             first, own = (
                 self.summaries[Side(self.source_name, a, "naive")] for a in (arms[0], arm)
@@ -162,6 +165,11 @@ class _Table(Diagnostic):
             tests = None
             if is_tested and estimator == "naive":
                 tests = (own.mean - baseline.mean, own.against("std_error", baseline))
+            is_apart = ~(scale > 0) & (np.abs(own.mean - baseline.mean) > 1e-9 * np.abs(own.mean))
+            if names := [self.names[at] for at in np.flatnonzero(is_apart.any(axis=0))]:
+                question.notes.add(
+                    f"The means of {listing(names, 5)} differ, with no spread to standardize by."
+                )
             self.add_all("smd", side, own.against("smd", baseline, scale), versus, tests)
             self.add_all(
                 "variance_ratio",

@@ -53,14 +53,16 @@ def _open(
             raise SpecificationError("`benchmark` takes `predictions` or `versus`, and not both.")
         choices.refuse_targeted("benchmark` of `predictions")
         wanted = Wanted(subject.metrics or ("mse" if is_single else None), subject.threshold)
-        reading = Reading(read_scores(specification, subject.predictions), side="test")
+        reading = Reading(
+            read_scores(specification, subject.predictions), side="test", compares=not is_single
+        )
         question = Question(specification, choices, reading)
         arms = effects.read_arms(question, subject.under)
         question.prepare(arms, naive_ignores_arm=question.setting.name == "observational")
         return question, lambda view: wanted.lines(view, arms)
     if subject.threshold is not None:
         raise SpecificationError("`threshold` needs `predictions`, and a metric that has one.")
-    question = Question(specification, choices)
+    question = Question(specification, choices, Reading(compares=not is_single))
     arms = effects.read_arms(question, subject.under)
     known = ["mean"] if subject.versus is None else ["mean", "difference", *RATIOS]
     usual = known[:2][-1:] if is_single else known[:2]
@@ -76,7 +78,7 @@ def _open(
 
     def lines(view: Question) -> list[Line]:
         found = (
-            effects.effect_lines(view, arms, *reference)
+            effects.effect_lines(view, arms, reference[0])
             if reference
             else effects.mean_lines(view, arms)
         )
@@ -160,14 +162,19 @@ def _against(answer: Answer, published: Published) -> list[Record]:
 
 
 def conclude(question: Question, records: Sequence[Record], has_margin: bool) -> None:
-    verdicts = [record["verdict"] for record in records if "verdict" in record]
+    judged = [record for record in records if "verdict" in record]
+    apart = [record for record in judged if record["verdict"] == "disagree"]
     has_joint = any("precision_gain" in record for record in records)
-    if "disagree" in verdicts:
+    tally = f"The sources disagree in {len(apart)} of {len(judged)} comparisons"
+    level = 1 - question.choices.confidence
+    # A band has no p-values, and allows for all its points already.
+    if any((record.get("p_value") or 0) < level / len(judged) for record in apart):
         question.notes.warn(
-            f"The sources disagree in {verdicts.count('disagree')} of {len(verdicts)} comparisons, "
-            "so an assumption of one of them fails"
+            f"{tally}, so an assumption of one of them fails"
             f"{', and the joint estimate is not to be trusted' * has_joint}."
         )
+    elif apart:
+        question.notes.add(f"{tally}. Among so many, that may well be chance.")
     if not has_margin:
         question.notes.add(
             "With no `margin`, no verdict can be 'agree'. Give the largest difference that would "

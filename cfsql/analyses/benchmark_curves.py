@@ -25,6 +25,8 @@ from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.analyses.verdicts import read_margins, verdict
 from cfsql.builder.nodes import Array
+from cfsql.data.variables import Factor
+from cfsql.engines.rows import MAX, MIN
 from cfsql.errors import SpecificationError
 from cfsql.inference.intervals import Scale, critical_value, ends
 from cfsql.nuisance.models import GLM
@@ -57,7 +59,7 @@ def benchmark_model(
         raise SpecificationError("A simultaneous band takes no percentile `interval`.")
     metric = "mean" if subject.versus is None else "difference"
     margins = read_margins(margin, [metric])
-    reading = Reading(predictors=recipe.terms)
+    reading = Reading(predictors=recipe.terms, compares=True)
     question = Question(specification, with_both_sources(specification, choices), reading)
     arms = [question.arm(subject.under)]
     arms += (
@@ -102,6 +104,8 @@ def benchmark_model(
     ]
     for record in curve[2::4]:
         record["verdict"] = verdict(record["conf_low"], record["conf_high"], margins.get(metric))
+    for place in _beyond(question, {name: points[name] for name in at or () if name in points}):
+        curve[2 + 4 * place]["verdict"] = "inconclusive"
     test = _wald(
         np.array([answer.record(line)["estimate"] for line in known]),
         answer.covariance([line.estimand for line in known]),
@@ -116,6 +120,24 @@ def benchmark_model(
     )
     every = [common[2] | test, *records, *curve]
     return answer.result("benchmark", records=every, by=names, drawing={"margins": margins})
+
+
+def _beyond(question: Question, points: Mapping[str, list[Any]]) -> set[int]:
+    """The points with no data, at which two curves agree or not by their form alone."""
+    found = set()
+    for variable in question.columns.covariates:
+        if variable.text in points and not isinstance(variable, Factor):
+            measures = [(MIN, variable.node), (MAX, variable.node)]
+            where = question.cohort.is_usable(variable)
+            ((low, high),) = question.cohort.rows.aggregate(measures, where=where)
+            values = np.array(points[variable.text], float)
+            if own := np.flatnonzero((values < low) | (values > high)).tolist():
+                question.notes.warn(
+                    f"The data reach only from {low:.4g} to {high:.4g} in `{variable.text}`. "
+                    "Beyond that, the verdict is 'inconclusive'."
+                )
+                found.update(own)
+    return found
 
 
 def _finer(encoding: Encoding) -> Encoding:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from cfsql.analyses import rehearsal
 from cfsql.analyses.options import Choices
 from cfsql.analyses.reading import Columns, Reading
 from cfsql.analyses.specification import Specification
@@ -14,6 +15,7 @@ from cfsql.data.arms import arm_text, treated_arm
 from cfsql.data.catalog import Catalog
 from cfsql.data.cohort import Cohort, absences
 from cfsql.data.design import Design, count_rows
+from cfsql.data.samples import OBSERVATIONAL
 from cfsql.data.stack import Side, Stack
 from cfsql.data.terms import Part, Term, parts_of
 from cfsql.data.values import check_outcome, check_probability
@@ -32,6 +34,8 @@ _SEVERITIES = ("error", "warning", "note")
 _TEXT, _WHOLE = pl.String, pl.Int64
 # Fewer people than this in an arm, or fewer events, say little.
 _FEW = 10
+# So much of the target, beyond an arm's range of a number, is worth a warning.
+_MUCH = 0.25
 
 
 class Check(Printable):
@@ -43,8 +47,12 @@ class Check(Printable):
     """
 
     def __init__(
-        self, problems: list[Problem], flow: list[tuple[str, str, int | None, int]]
+        self,
+        problems: list[Problem],
+        flow: list[tuple[str, str, int | None, int]],
+        settings: list[str],
     ) -> None:
+        self._heading = f"The flow of rows, for the {' and the '.join(settings)} setting"
         problems = sorted(dict.fromkeys(problems), key=lambda own: _SEVERITIES.index(own.severity))
         kinds = dict(zip(Problem._fields, (_TEXT, _TEXT, _TEXT, _WHOLE, _TEXT), strict=True))
         table = pl.DataFrame(problems, kinds, orient="row")
@@ -75,9 +83,9 @@ class Check(Printable):
             n: pl.Series([None if v is None else f"{v:,}" for v in self.flow[n]], dtype=_TEXT)
             for n in ("removed", "rows")
         }
-        return [
-            Shown("The flow of rows", self.flow.with_columns(**counts), list(counts))
-        ], lines or ["No problems."]
+        return [Shown(self._heading, self.flow.with_columns(**counts), list(counts))], lines or [
+            "No problems."
+        ]
 
 
 class _Checker:
@@ -89,6 +97,8 @@ class _Checker:
             specification.stack, choices.setting, choices.population
         )
         self.problems: list[Problem] = []
+        # Whether to compute each expression alone, to find one that fails on some row.
+        self._tries_each = False
         self.flow: list[tuple[str, str, int | None, int]] = []
 
     @contextmanager
@@ -110,6 +120,9 @@ class _Checker:
             stack.begin([part.text], None)
             variable = stack.treatment or (None if role else variable_of(stack, part))
             stack.find_levels()
+            if self._tries_each:
+                stack.snapshot()
+                stack.engine.drop(stack.table)
             if isinstance(variable, Factor) and part.form == "plain":
                 stack.require_distinct_levels(variable)
         return len(self.problems) == before
@@ -143,6 +156,17 @@ class _Checker:
         )
 
     def run(self) -> None:
+        self._read()
+        if not self.flow:
+            self.problems, self._tries_each = [], True
+            self._read()
+        if not any(problem.severity == "error" for problem in self.problems):
+            with self.noting():
+                for guard in rehearsal.guards(self.original, self.choices):
+                    with self.noting():
+                        guard()
+
+    def _read(self) -> None:
         with self.noting():
             specification = self._readable()
             self.stack = stack = specification.stack
@@ -188,6 +212,8 @@ class _Checker:
         for sample, read in sorted(
             stack.rows_read().items(), key=lambda own: own[0] not in self.setting.sources
         ):
+            if sample not in stack.samples:
+                self.flow += [("none", "input", None, read), ("none", "source", read, 0)]
             if sample not in design.samples:
                 continue
             name, (_, *found) = (
@@ -269,6 +295,7 @@ class _Checker:
         if setting.population == "treated" and stack.treatment:
             treated = treated_arm(stack.treatment, self.original.treated)
         target = Group(cohort.having(setting.targets, treated), "target row")
+        everyone = cohort.people(setting.targets, treated).total()
         reach = Reach(cohort, self.columns.covariates, target)
         name = " or ".join(map(stack.label, setting.sources))
         arms: list[int | None] = [
@@ -292,6 +319,18 @@ class _Checker:
                         "the level, or restrict the target with `where=`."
                     )
                     self.problems.append(Problem(message, "target", gap.column, round(gap.people)))
+                elif gap.people > _MUCH * everyone:
+                    message = f"{count(gap.people, target.noun)} {gap.words}, and no {noun} does."
+                    severity = "error" if gap.people == everyone else "warning"
+                    self.problems.append(
+                        Problem(
+                            f"{message} See `overlap`.",
+                            "target",
+                            gap.column,
+                            round(gap.people),
+                            severity,
+                        )
+                    )
 
     def _check_size(self, cohort: Cohort, source: Group, name: str, people: int) -> None:
         if people < _FEW:
@@ -317,4 +356,13 @@ class _Checker:
 def check(specification: Specification, choices: Choices) -> Check:
     checker = _Checker(specification, choices)
     checker.run()
-    return Check(checker.problems, checker.flow)
+    problems, flow, settings = checker.problems, checker.flow, [checker.setting.name]
+    if choices.setting is None and OBSERVATIONAL in {*specification.stack.samples} - {
+        *checker.setting.samples
+    }:
+        other = _Checker(specification, replace(choices, setting="observational"))
+        other.run()
+        problems += other.problems
+        flow += [step for step in other.flow if step[0] not in {own[0] for own in flow}]
+        settings.append(other.setting.name)
+    return Check(problems, flow, settings)

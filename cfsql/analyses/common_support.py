@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import TRUE, Array, Node, Total, either, negation, only
+from cfsql.builder.nodes import TRUE, Array, Node, Total, both, either, negation, only
 from cfsql.data.terms import Part, Term
 from cfsql.data.variables import Factor
 from cfsql.errors import PositivityError, count
 from cfsql.inference.reach import Gap, Reach
 from cfsql.inference.summaries import Summary, described, summarise
+from cfsql.notes import Notes
 from cfsql.nuisance.models import GLM, Known
 
 if TYPE_CHECKING:
@@ -82,7 +83,10 @@ def any_of(conditions: list[Node]) -> Node:
 def restriction(question: Question) -> Node:
     """The condition for `common_support=True`. Notes what it does."""
     survey = question.surveyed()
-    inside, target = inside_of(gaps(survey, is_lasting=True)), survey.weighting.target
+    settings = ("transport", "observational") if question.reading.compares else ()
+    views = [survey.seen_from(name, Notes(), survey.arms) for name in settings] or [survey]
+    inside = both(*(inside_of(gaps(view, is_lasting=True)) for view in views))
+    target = survey.weighting.target
     (before,), (after,) = (
         question.cohort.rows.aggregate(
             [("SUM({})", only(own, question.cohort.design.f))], where=target.where

@@ -9,14 +9,14 @@ from cfsql.analyses.answer import Answer
 from cfsql.analyses.density import Density
 from cfsql.analyses.evaluation import Wanted
 from cfsql.analyses.fitting import Recipe, read_recipe
-from cfsql.analyses.options import Choices, whole_number
+from cfsql.analyses.options import Choices
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading, Score
 from cfsql.analyses.scores import prediction
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import Node, add, is_in, negation, only
 from cfsql.data.units import HELD_OUT
-from cfsql.errors import Error, SpecificationError, require_choice
+from cfsql.errors import Error, SpecificationError, require_choice, whole_number
 from cfsql.nuisance.models import Learner
 from cfsql.results import Result
 

@@ -10,14 +10,14 @@ from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.evaluation import open_evaluation, read_thresholds
 from cfsql.analyses.metrics import Performance
-from cfsql.analyses.options import Choices, checked_number, several, whole_number
+from cfsql.analyses.options import Choices, checked_number, several
 from cfsql.analyses.question import Arm, Question
 from cfsql.analyses.reading import Scored
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import EVERYONE, Array, Key, Node, apply, combine, number
 from cfsql.engines.quantiles import quantiles
 from cfsql.engines.rows import COUNT_IF
-from cfsql.errors import SpecificationError, count
+from cfsql.errors import SpecificationError, count, whole_number
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import Masses
 from cfsql.results import Result

@@ -20,12 +20,14 @@ Kind = TypeVar("Kind", bound=Result)
 
 
 class Diagnostic:
+    needs_rows = False
+
     def __init__(
         self, specification: Specification, under: object, choices: Choices, terms: Sequence[Term]
     ) -> None:
         if "sample" in choices.by:
             raise SpecificationError("`by` cannot be `sample` here. Write `(sample)`.")
-        reading = Reading(described=terms, is_diagnostic=True)
+        reading = Reading(described=terms, is_diagnostic=True, needs_rows=self.needs_rows)
         self.question = question = Question(specification, choices, reading)
         question.prepare(None if under is None else read_arms(question, under))
         self.records: list[dict[str, Any]] = []

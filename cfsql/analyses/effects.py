@@ -1,11 +1,14 @@
 """`mean` and `effect`: the lines that each one asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 
 from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.options import Choices, several
+from cfsql.analyses.posterior import MassesOf, PosteriorAnswer
 from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.reading import Reading, uses_draws
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import apply, combine
 from cfsql.errors import SpecificationError
@@ -13,17 +16,37 @@ from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import mean_of
 from cfsql.results import Result
 
+_READING = Reading(takes_draws=True, has_tipping_points=True)
 
-def mean_line(question: Question, estimator: str, arm: Arm, tilt: float | None = None) -> Line:
-    masses = question.masses(estimator, arm, tilt)
+
+def mean_line(
+    question: Question,
+    estimator: str,
+    arm: Arm,
+    tilt: float | None = None,
+    masses_of: MassesOf | None = None,
+) -> Line:
+    masses = (masses_of or question.masses)(estimator, arm, tilt)
     estimand = Estimand(mean_of(masses), "logit" if question.outcome.is_binary else "linear")
     labels = {"metric": "mean", "under": question.arm_text(arm), "tilt": tilt}
+    if estimator == "sate" and question.setting.population != "treated":
+        labels["population"] = " and ".join(map(question.stack.label, question.setting.sources))
     return Line(labels, estimand, (masses,))
 
 
-def mean_lines(question: Question, arms: Sequence[Arm]) -> list[Line]:
+def mean_lines(
+    question: Question, arms: Sequence[Arm], masses_of: MassesOf | None = None
+) -> list[Line]:
     pairs = product(question.choices.estimators, arms)
-    return [mean_line(question, e, arm, tilt) for e, arm in pairs for tilt in question.tilts(arm)]
+    return [
+        mean_line(question, e, a, tilt, masses_of) for e, a in pairs for tilt in question.tilts(a)
+    ]
+
+
+def _answer(question: Question, lines_of: Callable[[MassesOf], list[Line]]) -> Result:
+    if uses_draws(question.specification, question.choices, question.reading):
+        return PosteriorAnswer(question, lines_of).posterior()
+    return answer(question, lines_of(question.masses))
 
 
 def contrast(name: str, line: Line, baseline: Line) -> Estimand:
@@ -43,10 +66,10 @@ def read_arms(question: Question, under: object) -> list[Arm]:
 
 
 def mean(specification: Specification, under: object, choices: Choices) -> Result:
-    question = Question(specification, choices)
+    question = Question(specification, choices, _READING)
     arms = read_arms(question, under)
     question.prepare(arms)
-    return answer(question, mean_lines(question, arms))
+    return _answer(question, partial(mean_lines, question, arms))
 
 
 def reference_arm(question: Question, arms: Sequence[Arm], versus: object) -> Arm:
@@ -62,21 +85,23 @@ def reference_arm(question: Question, arms: Sequence[Arm], versus: object) -> Ar
 def effect(specification: Specification, under: object, versus: object, choices: Choices) -> Result:
     if specification.stack.roles.treatment is None:
         raise SpecificationError("An effect needs a study with a `treatment`. Use `mean`.")
-    question = Question(specification, choices)
+    question = Question(specification, choices, _READING)
     arms = read_arms(question, under)
     reference = reference_arm(question, arms, versus)
     question.prepare([*arms, reference])
-    return answer(question, effect_lines(question, arms, reference))
+    return _answer(question, partial(effect_lines, question, arms, reference))
 
 
-def effect_lines(question: Question, arms: Sequence[Arm], reference: Arm) -> list[Line]:
+def effect_lines(
+    question: Question, arms: Sequence[Arm], reference: Arm, masses_of: MassesOf | None = None
+) -> list[Line]:
     """One grid of tilts moves all arms together. With one for each arm, every pair is compared."""
     names = ["difference", "ratio", "odds_ratio"] if question.outcome.is_binary else ["difference"]
     is_by_arm, lines = isinstance(question.choices.tilt, dict), []
     for estimator in question.choices.estimators:
         means, baselines = (
             [
-                mean_line(question, estimator, arm, tilt)
+                mean_line(question, estimator, arm, tilt, masses_of)
                 for arm in own
                 for tilt in question.tilts(arm)
             ]

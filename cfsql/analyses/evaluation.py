@@ -24,7 +24,13 @@ def open_evaluation(
 ) -> tuple[Question, list[Arm]]:
     choices.refuse_targeted(verb)
     question = Question(
-        specification, choices, Reading(read_scores(specification, predictions), side="test")
+        specification,
+        choices,
+        Reading(
+            read_scores(specification, predictions),
+            side="test",
+            has_tipping_points=verb == "evaluate",
+        ),
     )
     arms = read_arms(question, under)
     question.prepare(arms, naive_ignores_arm=question.setting.name == "observational")

@@ -131,7 +131,7 @@ def fit(
 
 def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: bool) -> Contents:
     draft = recipe.draft(question, arms)
-    overall = effects.mean_line(question, recipe.estimator, arms[0], *question.tilts(arms[0]))
+    overall = effects.mean_line(question, recipe.estimator, arms[0], question.tilts(arms[0])[0])
     if isinstance(recipe.given, Learner):
         overall = overall._replace(needs_error=False)
     answer = Answer(question, draft.lines or [overall], draft.others)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from cfsql.builder.formulas import Formula
 from cfsql.data import expressions
-from cfsql.errors import SpecificationError, require_choice, suggestion
+from cfsql.errors import SpecificationError, require_choice, suggestion, whole_number
 from cfsql.inference.masses import ESTIMATORS
 from cfsql.inference.targeting import TARGETED
 from cfsql.inference.tilt import Function
@@ -26,7 +26,8 @@ class Options(TypedDict, total=False):
 
     Attributes:
         estimator: "naive", "om", "ipw" or "dr" (the default), or a list of those. Means and effects
-            also take "tmle", "wreg" and "bang_robins".
+            also take "tmle", "wreg" and "bang_robins"; and, from posterior draws, "sate", "wvd",
+            "we1", "we2", "pred" and "pencomp".
         setting: "transport" (the default with a trial), "observational" or "joint".
         population: "target" (the default), "all", "trial" or "treated".
         by: One or more columns or expressions, for an estimate in each subgroup.
@@ -38,7 +39,9 @@ class Options(TypedDict, total=False):
             dict of those by arm.
         tilt_function: The q(y) of the tilt, in SQL over `y`. By default, `y` itself.
         bootstrap: A number of replicates, whose spread then gives the standard errors.
-        interval: With `bootstrap`, "wald" (the default) or "percentile".
+        interval: With `bootstrap`, "wald" (the default) or "percentile". With posterior draws,
+            "rubin" (the default), "percentile" or "rubin_predictive".
+        finite_population: For "pred": the source's people are part of the target's population.
         confidence: The level of the intervals. 0.95 by default.
     """
 
@@ -54,6 +57,7 @@ class Options(TypedDict, total=False):
     tilt_function: str | None
     bootstrap: int | None
     interval: str | None
+    finite_population: bool
     confidence: float
 
 
@@ -70,7 +74,8 @@ class Choices:
     tilt: list[float] | dict[object, list[float]] | None
     tilt_function: Function | None
     bootstrap: int
-    interval: str
+    interval: str | None
+    finite_population: bool
     confidence: float
     names_estimator: bool
 
@@ -154,23 +159,12 @@ def read_options(given: Options, verb: str = "", refused: Collection[str] = ()) 
         _flag(given, "common_support", False),
         *_tilts(given.get("tilt"), given.get("tilt_function"), estimators),
         *_bootstrap(given.get("bootstrap"), given.get("interval")),
+        _flag(given, "finite_population", False),
         checked_number(
             "confidence", given.get("confidence", 0.95), "in (0, 1)", lambda x: 0 < x < 1
         ),
         "estimator" in given,
     )
-
-
-def whole_number(option: str, value: object, least: int, most: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise SpecificationError(
-            f"`{option}` must be a whole number from {least} to {most:,}, and not {value!r}."
-        )
-    return int(value)
 
 
 def _tilts(given: object, function: object, estimators: list[str]) -> tuple[Any, Function | None]:
@@ -200,16 +194,12 @@ def _tilts(given: object, function: object, estimators: list[str]) -> tuple[Any,
     return grids if isinstance(given, Mapping) else grids[None], own
 
 
-def _bootstrap(replicates: object, interval: str | None) -> tuple[int, str]:
+def _bootstrap(replicates: object, interval: str | None) -> tuple[int, str | None]:
     if interval is not None:
-        require_choice("interval", interval, ("wald", "percentile"))
-    if replicates is not None:
-        return whole_number("bootstrap", replicates, 2, MOST_REPLICATES), interval or "wald"
-    if interval == "percentile":
-        raise SpecificationError(
-            "`interval='percentile'` needs replicates, as in `bootstrap=1000`."
-        )
-    return 0, "wald"
+        require_choice("interval", interval, ("wald", "percentile", "rubin", "rubin_predictive"))
+    if replicates is None:
+        return 0, interval
+    return whole_number("bootstrap", replicates, 2, MOST_REPLICATES), interval
 
 
 def _by(given: object) -> list[str]:
@@ -238,8 +228,10 @@ def _trims(
     if quantile is not None:
         quantile = checked_number("trim_quantile", quantile, "in [0.5, 1)", lambda x: 0.5 <= x < 1)
     option = "trim" if trim else "trim_quantile"
-    if (trim or quantile) and set(estimators) <= {"naive", "om"}:
-        raise SpecificationError(f"`{option}` caps weights, which `naive` and `om` do not use.")
+    if (trim or quantile) and set(estimators) <= {"naive", "om", "sate", "pred", "pencomp"}:
+        raise SpecificationError(f"`{option}` caps weights, which `{estimators[0]}` does not use.")
+    for estimator in {"wvd", "we1", "we2"} & set(estimators) if trim or quantile else ():
+        raise SpecificationError(f"`{option}` cannot cap the weights of `{estimator}`. Use `dr`.")
     if (trim or quantile) and "bang_robins" in estimators:
         raise SpecificationError(
             f"`{option}` caps weights, and `bang_robins` has them as a covariate. Use `tmle`."

@@ -73,6 +73,8 @@ class Overlap(Result):
 
 
 class _Survey(Diagnostic):
+    needs_rows = True
+
     def _totals(self, summands: Sequence[Node]) -> list[Array]:
         cohort = self.question.cohort
         totals = [Total(summand, cohort.groups) for summand in summands]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from cfsql.analyses import common_support
+from cfsql.analyses import common_support, compatibility
 from cfsql.analyses.options import Choices
 from cfsql.analyses.reading import Columns, Reading, Score, Scored
+from cfsql.analyses.sensitivity import filled
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import ONE, TRUE, Node, apply, only, times
 from cfsql.data.arms import arm_text, find_arm, treated_arm
@@ -22,7 +23,8 @@ from cfsql.errors import DataError, SpecificationError, count
 from cfsql.inference import trimming
 from cfsql.inference.masses import Masses
 from cfsql.inference.outcomes import Expectations
-from cfsql.inference.setting import choose_setting, require_tiltable
+from cfsql.inference.selection import OF_RAW_WEIGHTS
+from cfsql.inference.setting import choose_setting
 from cfsql.inference.targeting import TARGETED, Targeting
 from cfsql.inference.tilt import Tilt
 from cfsql.inference.weights import Weighting, case_weight
@@ -43,13 +45,10 @@ class Question:
         self.specification, self.choices = specification, choices
         self.reading, self.stack = reading or Reading(), specification.stack
         self.setting = choose_setting(self.stack, choices.setting, choices.population)
-        if choices.tilt is not None:
-            require_tiltable(self.stack, self.setting)
-        if self.stack.roles.outcome is None and not self.reading.is_diagnostic:
-            raise SpecificationError(
-                "This study has no `outcome`, so it can only `check`, `balance` and `overlap`."
-            )
         self.notes = Notes()
+        compatibility.require_compatible(
+            specification, self.setting, choices, self.reading, self.notes
+        )
         self.columns = Columns(specification, self.setting, choices, self.reading)
         if specification.treated is not None:
             self.arm(specification.treated, "treated")
@@ -79,6 +78,14 @@ class Question:
         return None if arm is None else arm_text(self.cohort.treatment.level(arm))
 
     def tilts(self, arm: Arm) -> Sequence[float | None]:
+        asked = self._asked_tilts(arm)
+        if not (self.reading.has_tipping_points and asked[1:]):
+            return asked
+        outcome = self.outcome
+        step = 0.5 if outcome.is_binary else 1.5 / (outcome.high - outcome.low or 1)
+        return filled([own or 0.0 for own in asked], 0 if self.choices.tilt_function else step)
+
+    def _asked_tilts(self, arm: Arm) -> Sequence[float | None]:
         """An arm that a dict of tilts leaves out has none."""
         given = self.choices.tilt
         if not isinstance(given, dict):
@@ -110,6 +117,7 @@ class Question:
             self.cohort = self.cohort.within(common_support.restriction(self), columns.by)
         if not self.reading.is_diagnostic:
             self.outcome = check_outcome(self.cohort, setting.sources)
+            compatibility.require_standardizable(specification, self.choices, self.outcome)
         fitter = self._open_models()
         if columns.is_numbered:
             for model, _ in columns.models:  # cells may read more columns, so they come first
@@ -166,7 +174,9 @@ class Question:
         specification, setting, conditions = self.specification, self.setting, self._conditions
         conditions.parts = list(dict.fromkeys([*conditions.parts, *parts_of(conditions.terms)]))
         raw = setting.population == "all" or isinstance(specification.selection_model.given, Known)
-        c = case_weight(self.cohort, self._people, not raw)
+        c = case_weight(
+            self.cohort, self._people, not (raw or specification.selection in OF_RAW_WEIGHTS)
+        )
         memory = memory or specification.memories.setdefault(self.cohort.rows, Memory())
         fitter = Fitter(self.cohort, setting.samples, c, conditions, memory, self.notes)
         fitter.units = self.units
@@ -178,6 +188,8 @@ class Question:
             specification.treatment_models,
             specification.treated,
             treated_arm(self.cohort.treatment, specification.treated) if treated else None,
+            specification.selection,
+            self._people,
             is_strict=not self.reading.is_diagnostic,
         )
         # The weights of each arm before and after trimming.
@@ -221,7 +233,11 @@ class Question:
 
     def _check_models(self) -> None:
         estimators, outcome_model = set(self.choices.estimators), self.specification.outcome_model
-        models = self.weighting.adjusting_models() if estimators - {"naive", "om"} else []
+        models = (
+            self.weighting.adjusting_models()
+            if estimators - {"naive", "om", "sate", "pred"}
+            else []
+        )
         if (estimators - {"naive", "ipw"} or self.choices.tilt) and not self.reading.is_diagnostic:
             models.append(outcome_model)
             given = outcome_model.given
@@ -233,12 +249,15 @@ class Question:
         for model in models:
             self.weighting.fitter.warn_if_lacking(model)
 
+    def expectations(self, arm: Arm) -> Expectations:
+        model, covariates = self.specification.outcome_model, self.specification.covariates
+        return self._expectations.setdefault(
+            arm, Expectations(self.weighting, model, covariates, self.outcome, arm)
+        )
+
     def masses(self, estimator: str, arm: Arm, tilt: float | None = None) -> Masses:
         cohort, weighting, setting = self.cohort, self.weighting, self.setting
-        model, covariates = self.specification.outcome_model, self.specification.covariates
-        expectations = self._expectations.setdefault(
-            arm, Expectations(weighting, model, covariates, self.outcome, arm)
-        )
+        expectations = self.expectations(arm)
         shared = (cohort.design.f, cohort.groups, expectations)
         if estimator == "naive":
             own_arm = None if self._naive_ignores_arm else arm
@@ -247,11 +266,16 @@ class Question:
             people = cohort.people(setting.sources, own_arm)
             return Masses(estimator, c, c, c, rows, *shared, people, people)
         source, t = weighting.source(arm), weighting.t
-        is_modelled = set(self.choices.estimators) - {"naive", "ipw"}
+        is_modelled = (
+            set(self.choices.estimators) - {"naive", "ipw"}
+            and not self.specification.outcome_model.draws
+        )
         if is_modelled and source.where is not weighting.target.where:
             expectations.mu  # noqa: B018  fitted first, as it shows most plainly what a source lacks
         r, unscaled = self.r(arm), self._trimmed(arm)
-        others = set(setting.targets) - set(setting.sources)
+        others = {s for s in setting.targets if not self.stack.samples[s].is_means} - set(
+            setting.sources
+        )
         people = cohort.people(setting.sources) + cohort.people(others, weighting.target_arm)
         sources = cohort.people(setting.sources, arm)
         masses = Masses(estimator, t, r, unscaled, source.where, *shared, people, sources)

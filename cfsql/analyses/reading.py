@@ -18,9 +18,11 @@ from cfsql.data.stack import Side, Stack
 from cfsql.data.terms import Part, Term, columns_of, parts_of
 from cfsql.data.variables import Factor, Variable
 from cfsql.engines.base import NUMBERS
+from cfsql.errors import DataError
+from cfsql.inference.masses import OF_DRAWS
 from cfsql.inference.setting import Setting
 from cfsql.nuisance.basis import variable_of
-from cfsql.nuisance.models import Cells, Learner, Model
+from cfsql.nuisance.models import BART, Cells, Learner, Model
 
 if TYPE_CHECKING:
     from cfsql.analyses.question import Question
@@ -78,6 +80,14 @@ class Reading:
     held_out: int = 1
     # A diagnostic needs no outcome, and reports what an estimate would refuse.
     is_diagnostic: bool = False
+    # Whether the verb can work from posterior draws of the outcome model.
+    takes_draws: bool = False
+    # Whether published means cannot stand in for the target.
+    needs_rows: bool = False
+    # Whether each source is to answer alone, so that each must reach the target.
+    compares: bool = False
+    # Whether the result has tipping points, which need tilts between those asked for.
+    has_tipping_points: bool = False
 
     @property
     def conditions(self) -> list[Term]:
@@ -87,6 +97,11 @@ class Reading:
     @property
     def score_parts(self) -> list[Part]:
         return [part for score in self.scores.values() for part in score.parts]
+
+
+def uses_draws(specification: Specification, choices: Choices, reading: Reading) -> bool:
+    is_asked = bool({"om", "dr", *OF_DRAWS} & set(choices.estimators))
+    return reading.takes_draws and is_asked and bool(specification.outcome_model.draws)
 
 
 class Columns:
@@ -111,7 +126,9 @@ class Columns:
             reading.needs_numbers
             or bool(choices.bootstrap)
             or any(score.is_attached for score in reading.scores.values())
-            or any(isinstance(model.given, Learner) for model, _ in self.models)
+            or any(isinstance(model.given, Learner | BART) for model, _ in self.models)
+            or specification.selection == "matching"
+            or uses_draws(specification, choices, reading)
         )
         own = [*read.values(), *(model.texts for model, _ in self.models)]
         # Under `drop`, a diagnostic leaves out the rows that an estimate would.
@@ -120,7 +137,7 @@ class Columns:
             [text for texts in own for text in texts], reading.side, self.is_numbered, has_outcome
         )
         self.by = [stack.catalog.factor(text) for text in choices.by]
-        self.needs = self._find_needs()
+        self.needs = self._find_needs("pred" in choices.estimators and stack.treatment is not None)
         for name in columns_of(stack.catalog.names, reading.conditions):
             if stack.catalog.own_kind(name) in NUMBERS:  # for a risk table's usual values
                 stack.catalog.number(name)
@@ -134,7 +151,7 @@ class Columns:
         models = [(specification.outcome_model, setting.samples)]
         if self._reading.is_diagnostic and specification.missing != "drop":
             models = []
-        if len(setting.samples) > 1:
+        if len(setting.samples) > 1 or specification.selection == "calibration":
             selection = specification.selection_model
             models.append((selection, own if selection.known_values else setting.samples))
         if specification.stack.roles.treatment is not None:
@@ -144,8 +161,8 @@ class Columns:
                 models.append((model, setting.samples if adjusts else own))
         return models
 
-    def _find_needs(self) -> Needs:
-        """The same for every estimator, so that all of them analyse the same rows."""
+    def _find_needs(self, keeps_outcomes: bool) -> Needs:
+        """The same for all the estimators, so that they analyse the same rows."""
         stack, setting, reading = self._specification.stack, self._setting, self._reading
         needs = Needs()
         if stack.has_outcome and (not reading.is_diagnostic or stack.has_any(stack.outcome)):
@@ -153,11 +170,25 @@ class Columns:
         if stack.treatment:
             treated = setting.targets if setting.population == "treated" else ()
             needs.add(stack.treatment, setting.sources + treated)
+        for variable in (stack.outcome, stack.treatment) if keeps_outcomes else ():
+            assert variable
+            if not all(
+                stack.samples[s] in variable.trees and stack.has_any(variable, s)
+                for s in setting.targets
+            ):
+                raise DataError(
+                    f"`pred` and `ignorability` use the outcomes that the target had, and its rows "
+                    f"have no `{variable.text}`. Without that, use `om`, `dr` or `we1`."
+                )
+            needs.add(variable, setting.targets)
         for score in reading.scores.values():
             score.add_needs(stack, needs, setting.samples)
-        others = [
-            variable_of(stack, part) for part in parts_of([*reading.conditions, *reading.described])
+        own = set(parts_of(self._specification.covariates))
+        parts = [
+            *parts_of(reading.conditions),
+            *(p for p in parts_of(reading.described) if p in own),
         ]
+        others = [variable_of(stack, part) for part in parts]
         for variable in [*others, *self.by]:
             needs.add(variable, setting.samples, covariate=True)
         for model, samples in self.models:
@@ -167,6 +198,10 @@ class Columns:
                 variable = variable_of(stack, part, discrete=isinstance(model.given, Cells))
                 treated_too = stack.reads_treatment(part.text)
                 needs.add(variable, setting.sources if treated_too else samples, covariate=True)
+        for variable in (variable_of(stack, part) for part in parts_of(reading.described)):
+            if variable not in needs.samples:
+                needs.optional.add(variable)
+            needs.add(variable, setting.samples, covariate=True)
         return needs
 
     def _parts(self, model: Model) -> list[Part]:
@@ -192,6 +227,6 @@ class Columns:
             variable
             for variable, samples in self.needs.samples.items()
             if samples == everywhere
-            and variable not in self.needs.indispensable
+            and variable not in self.needs.indispensable | self.needs.optional
             and not stack.reads_treatment(variable.text)
         ]

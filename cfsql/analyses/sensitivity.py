@@ -1,18 +1,35 @@
 """A result over a grid of tilts, and the tilts at which its conclusions change."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from cfsql.analyses.options import checked_number
 from cfsql.builder.nodes import Array
 from cfsql.errors import SpecificationError
 from cfsql.results import LABELS, Result
 
 _NO_EFFECT = {"ratio": 1.0, "odds_ratio": 1.0}
-_TILTS = ("tilt", "tilt_versus")
+TILTS = ("tilt", "tilt_versus")
 _MOST_NOTES = 6
+
+
+class Between(float):
+    """A tilt that nobody asked for. It is estimated to place the tipping points, and not shown."""
+
+
+def filled(asked: Sequence[float], step: float) -> list[float]:
+    """A grid that is fine enough to interpolate in, with 4 to about 32 steps of that size."""
+    width = max(asked) - min(asked)
+    step = min(width / 4, max(step, width / 32))
+    return [*asked] + [
+        Between(own)
+        for low, high in pairwise(sorted(asked))
+        for own in np.linspace(low, high, int(np.ceil((high - low) / step - 1e-9)) + 1)[1:-1]
+    ]
 
 
 class Sensitivity(Result):
@@ -23,42 +40,40 @@ class Sensitivity(Result):
     """
 
     shifts: pl.DataFrame
+    _finer: pl.DataFrame
+    _finer_shifts: pl.DataFrame
 
     def tipping_point(self, value: float | None = None) -> pl.DataFrame:
         """The tilts at which an estimate, or an end of its interval, reaches a value.
 
-        They are interpolated within the grid. `shift` is what the tilt does to the mean of the
-        arm's unseen outcomes: for a binary outcome, a difference in risk.
+        They lie within the grid, along either arm's tilt. `shift` is what the tilt does to the
+        mean of the arm's unseen outcomes: for a binary outcome, a difference in risk.
 
         Args:
             value: By default, no effect, for each contrast. Give one for any other estimate.
         """
-        table = self._table
-        if value is None:
-            if "versus" not in table.columns:
-                raise SpecificationError("Give the `value` at which the conclusion would change.")
+        table = self._finer.drop_nulls("estimate")
+        if value is not None:
+            value = checked_number("value", value, "that is finite", np.isfinite)
+        elif "versus" in table.columns:
             table = table.drop_nulls("versus")
-        table = table.drop_nulls("estimate")
-        axis = (
-            "tilt_versus"
-            if _varies(table, "tilt_versus") and not _varies(table, "tilt")
-            else "tilt"
-        )
-        labels = [n for n in table.columns if (n in LABELS or n in self._by) and n != axis]
-        found = [
-            rows.select(labels).row(0, named=True) | point
-            for rows in table.sort(axis, maintain_order=True).partition_by(
-                labels, maintain_order=True
+        else:
+            raise SpecificationError("Give the `value` at which the conclusion would change.")
+        tilts = [name for name in TILTS if name in table.columns]
+        labels = [n for n in table.columns if (n in LABELS or n in self._by) and n not in tilts]
+        found = []
+        for axis in tilts:
+            fixed = [*labels, *(name for name in tilts if name != axis)]
+            along = table.drop_nulls(axis).join(
+                self._table, fixed, "semi", nulls_equal=True, maintain_order="left"
             )
-            for point in self._crossings(rows, axis, value)
-        ]
-        own = {
-            "bound": pl.String,
-            axis: pl.Float64,
-            "shift": pl.Float64,
-            "shift_versus": pl.Float64,
-        }
-        return pl.DataFrame(found, {**table.select(labels).schema, **own})
+            found += [
+                rows.select(fixed).row(0, named=True) | point
+                for rows in along.partition_by(fixed, maintain_order=True)
+                for point in self._crossings(rows.sort(axis), axis, value)
+            ]
+        numbers = dict.fromkeys([*tilts, "shift", "shift_versus"], pl.Float64)
+        return pl.DataFrame(found, {**table.select(labels).schema, "bound": pl.String, **numbers})
 
     def _crossings(
         self, rows: pl.DataFrame, axis: str, value: float | None
@@ -77,14 +92,14 @@ class Sensitivity(Result):
 
     def _shift(self, row: Mapping[str, Any], arm: str | None, tilt: float) -> float | None:
         levels = {name: row[name] for name in self._by} | {"under": arm}
-        own = self.shifts.filter([pl.col(n).eq_missing(v) for n, v in levels.items()])
+        own = self._finer_shifts.filter([pl.col(n).eq_missing(v) for n, v in levels.items()])
         own = own.drop_nulls("shift").sort("tilt")
         if own.is_empty():
             return None
         return float(_curve(own["tilt"].to_numpy(), own["shift"].to_numpy(), tilt)(tilt))
 
     def note_tipping_points(self, is_binary: bool) -> None:
-        if "versus" not in self._table.columns or not any(_varies(self._table, n) for n in _TILTS):
+        if "versus" not in self._table.columns or not any(_varies(self._table, n) for n in TILTS):
             return
         points = self.tipping_point().filter(~pl.col("metric").is_in(list(_NO_EFFECT)))
         for point in points.head(_MOST_NOTES).iter_rows(named=True):
@@ -127,7 +142,11 @@ def _sentence(point: Mapping[str, Any], by: Sequence[str], quantity: str) -> str
     if point.get("tilt_versus") is not None:
         tilts += f" under {point['under']} and {point['tilt_versus']:z.3g} under {point['versus']}"
     arms = [(point["shift"], point["under"]), (point["shift_versus"], point["versus"])]
-    shifts = [f"{shift:+.3g}{f' under {arm}' * (arm is not None)}" for shift, arm in arms if shift]
+    shifts = [
+        f"{shift:+.3g}{f' under {arm}' * (arm is not None)}"
+        for shift, arm in arms
+        if abs(shift or 0) > 1e-12
+    ]
     return (
         f"Tipping point: {subject} reaches 0 at a tilt of {tilts}. That is a difference in "
         f"{quantity} of {' and '.join(shifts) or 0} for those whose outcome is unseen."

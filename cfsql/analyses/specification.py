@@ -17,6 +17,7 @@ from cfsql.data.variables import Variable
 from cfsql.engines.base import Engine
 from cfsql.engines.rows import Rows
 from cfsql.errors import SpecificationError, require_choice
+from cfsql.inference.selection import METHODS
 from cfsql.nuisance.fitter import Memory
 from cfsql.nuisance.models import Model, read_model
 from cfsql.prediction.model import Model as Predictor
@@ -40,6 +41,7 @@ class Specification:
     treatment_models: dict[int, Model]
     treated: object
     missing: str
+    selection: str
     # What the study was given, less its data and connection; and what it has been asked.
     arguments: dict[str, object] = field(default_factory=dict)
     history: list[Asked] = field(default_factory=list)
@@ -88,17 +90,21 @@ def specify(
     seed: object,
     treated: object,
     missing: str,
+    selection: str | None,
     models: Mapping[str, object],
 ) -> Specification:
     catalog = Catalog(inputs)
     require_choice("missing", missing, MISSING_RULES)
+    has_means = any(one.is_means for one in inputs)
+    selection = selection or ("calibration" if has_means else "odds")
+    require_choice("selection", selection, ["calibration"] if has_means else METHODS)
     if not isinstance(seed, Integral):
         raise SpecificationError(f"`seed` must be a whole number, and not {seed!r}.")
     terms = parse_terms(covariates, catalog.names, "covariates")
     texts = tuple(dict.fromkeys(part.text for term in terms for part in term.parts))
     roles = Roles(outcome, treatment, texts, source, _split(split, inputs), identifier, int(seed))
     _require_columns(catalog, roles)
-    _refuse_unused(inputs, roles, models, treated)
+    _refuse_unused(inputs, roles, models, treated, selection)
 
     def model(option: str, given: object) -> Model:
         return read_model(option, given, terms, catalog.names)
@@ -111,8 +117,14 @@ def specify(
         {s: model("treatment_model", m) for s, m in _by_sample(models["treatment_model"]).items()},
         treated,
         missing,
+        selection,
     )
-    given = {"covariates": [term.text for term in terms], "treated": treated, "missing": missing}
+    given = {
+        "covariates": [term.text for term in terms],
+        "treated": treated,
+        "missing": missing,
+        "selection": selection,
+    }
     samples = {
         one.role: {"where": one.source.where, "columns": dict(one.source.columns), **one.design}
         for one in inputs
@@ -172,15 +184,20 @@ def _require_columns(catalog: Catalog, roles: Roles) -> None:
 
 
 def _refuse_unused(
-    inputs: list[Input], roles: Roles, models: Mapping[str, object], treated: object
+    inputs: list[Input], roles: Roles, models: Mapping[str, object], treated: object, selection: str
 ) -> None:
     several = len(inputs) > 1 or roles.source is not None
     if roles.treatment is None:
         for option, value in (("treatment_model", models["treatment_model"]), ("treated", treated)):
             if value is not None:
                 raise SpecificationError(f"`{option}` needs a study with a `treatment`.")
-    if models["selection_model"] is not None and not several:
-        raise SpecificationError("`selection_model` needs a study with two samples or more.")
+    if not several and not (selection == "calibration" and roles.treatment):
+        for option, is_given in [
+            ("selection_model", models["selection_model"] is not None),
+            ("selection", selection != "odds"),
+        ]:
+            if is_given:
+                raise SpecificationError(f"`{option}` needs a study with two samples or more.")
     if any("fpc" in one.design for one in inputs) and (several or roles.treatment is not None):
         raise SpecificationError(
             "`fpc` is for describing one sample. With a treatment or a second sample, it would "

@@ -15,6 +15,10 @@ RATIOS = ("ratio", "odds_ratio")
 def read_margins(given: object, metrics: Sequence[str]) -> dict[str, float]:
     if given is None:
         return {}
+    if not isinstance(given, Mapping) and set() < set(metrics) & set(RATIOS) < set(metrics):
+        raise SpecificationError(
+            "One `margin` cannot serve a difference and a ratio. Give a dict, by metric."
+        )
     margins = {}
     for metric, own in (
         given if isinstance(given, Mapping) else dict.fromkeys(metrics, given)
@@ -65,12 +69,13 @@ class Published:
         is_ratio, value, error = own["metric"] in RATIOS, own.get("estimate"), own.get("std_error")
         if value is None:
             return {}
+        published = self.error(is_ratio)
         gap = math.log(value / self.estimate) if is_ratio else value - self.estimate
         back = math.exp if is_ratio else float
         if error is None:
             return {"estimate": back(gap)}
         error /= value if is_ratio else 1
-        both = math.hypot(error, self.error(is_ratio))
+        both = math.hypot(error, published)
         freedom = freedom * (both / error) ** 4 if error else math.inf
         reach = critical_value(confidence, freedom) * both
         return {

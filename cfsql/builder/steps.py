@@ -8,6 +8,7 @@ from cfsql.builder.formulas import file_summary
 from cfsql.builder.layers import Layer, Layers, expression
 from cfsql.builder.nodes import (
     Call,
+    Column,
     Fit,
     Held,
     Joined,
@@ -57,8 +58,9 @@ class Steps(Layers):
     ) -> None:
         self._names_shared = names_shared
         self._uses: Counter[str] = Counter()
-        self._taken: set[str] = set()
-        self._inside = {n.node for n in walk(outputs, lambda n: n.inputs) if isinstance(n, Named)}
+        nodes = list(walk(outputs, lambda n: n.inputs))
+        self._taken = {n.name for n in nodes if isinstance(n, Column)}
+        self._inside = {n.node for n in nodes if isinstance(n, Named)}
         super().__init__(dialect, outputs, known or {})
         self.steps: list[tuple[str, str, str]] = []
         self.last = first

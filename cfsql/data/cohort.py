@@ -39,6 +39,8 @@ class Needs:
     samples: dict[Variable, set[int]] = field(default_factory=dict)
     # An indicator can stand in for a missing covariate, and not for these.
     indispensable: set[Variable] = field(default_factory=set)
+    # These are only described, on the rows that have them.
+    optional: set[Variable] = field(default_factory=set)
 
     def add(self, variable: Variable, samples: Iterable[int], covariate: bool = False) -> None:
         self.samples.setdefault(variable, set()).update(samples)
@@ -171,14 +173,16 @@ class Cohort:
             if places:
                 what = "missing" if isinstance(variable, Factor) else "missing, NaN or infinite"
                 faults[variable] = f"`{variable.text}` is {what} in {' and '.join(places)}."
+        self.gaps = self._needs.optional & set(faults)
+        notes.add(*[faults.pop(variable) for variable in absent if variable in self.gaps])
         lost = [v for v in faults if rule == "error" or v in self._needs.indispensable]
         if lost and rule != "drop":
             remedy = "Pass `missing='drop'` to leave those rows out"
             if not self._needs.indispensable & set(lost):
                 remedy += " or `missing='indicator'` to keep them"
             raise DataError(f"{' '.join(faults[v] for v in lost)} {remedy}, or fill the values in.")
-        if rule != "drop":
-            self.gaps = set(faults)
+        if rule != "drop" or not faults:
+            self.gaps |= set(faults)
             notes.add(*[f"{fault} An indicator stands in for it." for fault in faults.values()])
             return TRUE
         incomplete = either(*[absent[variable] for variable in faults])

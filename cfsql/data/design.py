@@ -123,8 +123,8 @@ class Design:
             if unsplit:
                 assert stack.test
                 message = (
-                    f"`{stack.test.text}` does not say whether {count(unsplit, noun)} are for "
-                    "testing (1) or training (0). Fill it in, or use `Source(where=)`."
+                    f"`{stack.test.text}` says neither testing (1) nor training (0) in "
+                    f"{count(unsplit, noun)}. Fill it in, or use `Source(where=)`."
                 )
                 yield Problem(message, stack.label(sample), stack.test.text, unsplit)
             for option, bad, null in zip(options, found[::2], found[1::2], strict=True):

@@ -13,6 +13,7 @@ from cfsql.builder.algebra import Tree
 from cfsql.data import expressions, tables
 from cfsql.data.delimited import Delimited
 from cfsql.data.expressions import find_name, name_of
+from cfsql.data.means import Means
 from cfsql.data.source import DESIGN_OPTIONS, Source
 from cfsql.data.tables import Table
 from cfsql.data.transfers import Transferred
@@ -37,6 +38,8 @@ class Input:
         self.table = table
         self.samples = samples
         self.names = list(dict.fromkeys([*source.columns, *table.names]))
+        # Whether it is one row of published means.
+        self.is_means = False
         self.design: dict[str, str] = {}
         self._reads: dict[str, set[str]] = {}
         self._derived = {
@@ -152,11 +155,21 @@ def open_inputs(engines: Connections, given: Mapping[str, object], stacked: bool
     }
     inputs = []
     for role, data in given.items():
-        source = data if isinstance(data, Source) else Source(data)
+        is_means = isinstance(data, Means)
+        if is_means and (role != "target" or len(given) == 1):
+            raise SpecificationError(
+                "`Means` is a `target=`, beside a trial or an observational sample."
+            )
+        source = (
+            data
+            if isinstance(data, Source)
+            else Source(data.frame() if isinstance(data, Means) else data)
+        )
         table = open_table(engines, source)
         if table.engine is not engines.engine:
             table = Transferred(engines.engine, table)
         inputs.append(Input(role, source, table, samples[role]))
+        inputs[-1].is_means = is_means
     return inputs
 
 
@@ -190,7 +203,7 @@ def assign_design(inputs: list[Input], options: Mapping[str, str | None]) -> Non
     """Give each input its own design columns, and those of the study's that apply to it."""
     for option in DESIGN_OPTIONS:
         text = options[option]
-        free = [one for one in inputs if getattr(one.source, option) is None]
+        free = [one for one in inputs if getattr(one.source, option) is None and not one.is_means]
         if option in ("cluster", "frequency"):
             takers = [one for one in free if text is not None and one.has(text)] or free[:1]
         else:

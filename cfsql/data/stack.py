@@ -122,10 +122,11 @@ class Stack:
         assert self.roles.id
         return self.catalog.labels(self.roles.id, "id", self.catalog.written(self.roles.id), True)
 
-    def has_any(self, variable: Variable) -> bool:
-        """Whether a variable has a value on any row."""
-        query = self._union([variable], self.inputs).sql(self.engine.dialect)
-        return bool(self.engine.query(sql_text.aggregate(query, [f"COUNT({variable.name})"]))[0][0])
+    def has_any(self, variable: Variable, sample: int | None = None) -> bool:
+        """Whether a variable has a value on any row, or any of one sample."""
+        query = self._union([self.sample, variable], self.inputs).sql(self.engine.dialect)
+        found = self.engine.query(sql_text.aggregate(query, [f"COUNT({variable.name})"], ["s"]))
+        return any(values for own, values in found if sample in (None, own))
 
     def rows_read(self) -> dict[int, int]:
         """The rows of each sample, before any `where`."""

@@ -63,6 +63,8 @@ class Units:
         self._tables: list[str] = []
         # The cross-fitted learners whose predictions are columns here.
         self.learned: dict[Node, Any] = {}
+        # Other columns that have been attached, by what they were made from.
+        self.columns: dict[object, list[Node]] = {}
         query = self._query(cohort, variables, held_out)
         if isinstance(self.engine, DuckDB) and cohort.stack.table in self.engine.held:
             self._use(self.engine.hold(self.engine.arrow(numbering.in_order(query))))
@@ -90,7 +92,7 @@ class Units:
         strata, clusters = ["s", *label("strata")], label("cluster")
         people = [numbering.label(stack.identifier.name)] if stack.identifier else []
         own = sorted(variables, key=lambda v: (v.text not in stack.roles.covariates, v.text))
-        own.sort(key=lambda v: v in (stack.outcome, stack.treatment))
+        own.sort(key=lambda v: v is stack.treatment or (stack.has_outcome and v is stack.outcome))
         contents = [v.name for v in own] + [n for n in ("w", "f") if n in stack.design_names]
         order = numbering.row_number([*strata, *clusters, *contents, *people])
         query = numbering.with_columns(query, {ROW.name: order})
@@ -152,9 +154,12 @@ class Units:
                     f"{count(people[sample], unit).replace('persons', 'people')}."
                 )
 
-    def _chunks(self, rows: Rows, nodes: Sequence[Node], where: Node) -> Iterator[Array]:
+    def chunks(
+        self, rows: Rows, nodes: Sequence[Node], where: Node, room: int = 0
+    ) -> Iterator[Array]:
+        """Matrices of the row's number and the nodes x some rows. `room` is for the caller's."""
         outputs = {ROW.name: ROW} | {f"c{at}": node for at, node in enumerate(nodes)}
-        length = max(_CHUNK_VALUES // len(outputs), 1024)
+        length = max(_CHUNK_VALUES // (len(outputs) + room), 1024)
         for start in range(0, self.size, length):
             bounds = {"low": Keyword(str(start)), "high": Keyword(str(start + length))}
             inside = combine("x >= low AND x < high", x=ROW, **bounds)
@@ -164,26 +169,55 @@ class Units:
 
     def pull(self, rows: Rows, nodes: Sequence[Node], where: Node = TRUE) -> Array:
         """Some rows in this process, as a matrix of nodes x rows, in the order of their numbers."""
-        return np.concatenate([chunk[1:] for chunk in self._chunks(rows, nodes, where)], axis=1)
+        return np.concatenate([chunk[1:] for chunk in self.chunks(rows, nodes, where)], axis=1)
 
     def attach(self, rows: Rows, nodes: Sequence[Node], scorer: Scorer, where: Node = TRUE) -> Node:
-        """A new column, which a Python function computes from some nodes, a batch at a time."""
+        """A new column, from a scorer of `nuisance.scoring`. It runs by the rows if it can."""
+        if not self.engine.runs_python:
+            return self.attach_all(rows, nodes, scorer, 1, where)[0]
+        outputs = {ROW.name: ROW} | {f"c{at}": node for at, node in enumerate(nodes)}
+        scores = self.engine.scored(rows.select(outputs, where), scorer)
+        return self._join(scores, {self.engine.new_column(): "value"})[0]
+
+    def attach_all(
+        self, rows: Rows, nodes: Sequence[Node], scorer: Scorer, width: int, where: Node = TRUE
+    ) -> list[Node]:
+        """New columns, which a function computes in this process, a batch of rows at a time."""
+        values = np.zeros((width, self.size))
+        for chunk in self.chunks(rows, nodes, where):
+            if chunk.size:
+                values[:, chunk[0].astype(np.intp)] = scorer(chunk[1:])
+        return self._put(values)
+
+    def attach_query(self, query: str) -> Node:
+        """A new column, from a query of `row_id` and `value`. It is 0 on other rows."""
+        if not self._is_held:
+            scores = self.engine.materialise("scores", query)
+            return combine(
+                "COALESCE(x, 0)", x=self._join(scores, {self.engine.new_column(): "value"})[0]
+            )
+        values, (numbers, found) = np.zeros((1, self.size)), to_vectors(self.engine.arrow(query))
+        values[0, numbers] = found
+        return self._put(values)[0]
+
+    @property
+    def _is_held(self) -> bool:
+        return isinstance(self.engine, DuckDB) and self.table in self.engine.held
+
+    def _put(self, values: Array) -> list[Node]:
         engine = self.engine
-        name = engine.new_column()
-        if engine.runs_python:
-            outputs = {ROW.name: ROW} | {f"c{at}": node for at, node in enumerate(nodes)}
-            other = engine.scored(rows.select(outputs, where), scorer)
-        else:
-            values = np.zeros(self.size)
-            for chunk in self._chunks(rows, nodes, where):
-                if chunk.size:
-                    values[chunk[0].astype(np.intp)] = scorer(chunk[1:])
-            frame = pl.DataFrame({ROW.name: np.arange(self.size), "value": values}).to_arrow()
-            if isinstance(engine, DuckDB) and self.table in engine.held:
-                self._use(engine.hold(engine.held[self.table].append_column(name, frame["value"])))
-                return Column(name)
-            other = engine.load("scores", frame)
+        columns = {engine.new_column(): own for own in values}
+        frame = pl.DataFrame(columns | {ROW.name: np.arange(self.size)}).to_arrow()
+        if not (isinstance(engine, DuckDB) and self._is_held):
+            return self._join(engine.load("scores", frame), {name: name for name in columns})
+        table = engine.held[self.table]
+        for name in columns:
+            table = table.append_column(name, frame[name])
+        self._use(engine.hold(table))
+        return [Column(name) for name in columns]
+
+    def _join(self, other: str, columns: dict[str, str]) -> list[Node]:
         self._tables.append(other)
-        joined = numbering.beside(self.table, other, ROW.name, {name: "value"})
-        self._use(engine.materialise("numbered", joined))
-        return Column(name)
+        joined = numbering.beside(self.table, other, ROW.name, columns)
+        self._use(self.engine.materialise("numbered", joined))
+        return [Column(name) for name in columns]

@@ -46,7 +46,8 @@ def quantiles(
     if plain:
         return found
     lower, upper = np.hsplit(found, 2)
-    place = np.transpose([rows.value(apply(_FILE, "place", **values)) for values in each])
+    places = [rows.value(apply(_FILE, "place", **values)) for values in each]
+    place = np.transpose(np.broadcast_arrays(*places))
     sides = {"lower": lower, "upper": upper, "place": place}
     interpolated: Array = formula(_FILE, "quantile").function(sides)
     return interpolated

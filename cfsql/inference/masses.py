@@ -11,7 +11,18 @@ from cfsql.inference.targeting import TARGETED
 from cfsql.inference.tilt import Tilt
 
 # Each estimator's file in sql/masses. The naive one weights its own rows by their case weights.
-ESTIMATORS = {"naive": "ipw", "om": "om", "ipw": "ipw", "dr": "dr", **dict.fromkeys(TARGETED, "om")}
+# One that imputes is doubly robust in form: r is t on the rows whose outcomes it keeps.
+IMPUTING = ("sate", "wvd", "we1", "we2", "pred")
+OF_DRAWS = (*IMPUTING, "pencomp")
+ESTIMATORS = {
+    "naive": "ipw",
+    "om": "om",
+    "ipw": "ipw",
+    "dr": "dr",
+    "pencomp": "om",
+    **dict.fromkeys(TARGETED, "om"),
+    **dict.fromkeys(IMPUTING, "dr"),
+}
 
 
 @dataclass(eq=False)
@@ -28,7 +39,7 @@ class Masses:
     # In each group: the people analysed, and those of them whose outcomes are used.
     people: Counter[int]
     sources: Counter[int]
-    # The outcome model, where the estimator has changed it.
+    # The outcome model, where the estimator has changed it or it is a posterior draw.
     targeted: Node | None = None
     tilt: Tilt | None = None
 
@@ -45,7 +56,7 @@ class Masses:
     @property
     def is_weighted(self) -> bool:
         """Whether fitted or known chances weight its outcomes."""
-        return self.estimator != "om" and self.r is not self.t
+        return self.estimator not in ("om", *OF_DRAWS) and self.r is not self.t
 
     @property
     def y(self) -> Node:
@@ -54,7 +65,7 @@ class Masses:
     @property
     def file(self) -> str:
         """Where the source is the target, a doubly robust estimator's outcome model cancels."""
-        cancels = self.estimator != "om" and self.r is self.t
+        cancels = self.estimator not in ("om", "pencomp") and self.r is self.t
         return "ipw" if cancels else ESTIMATORS[self.estimator]
 
     @property

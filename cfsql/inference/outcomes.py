@@ -81,6 +81,16 @@ class Expectations:
     def _regress(
         self, model: Model, name: str, what: str, response: Node, family: str, *changes: Any
     ) -> Prediction:
+        task, under = self._task(model, name, what, response, family, *changes)
+        return self.weighting.fitter.predict(model, task, self.weighting.target, under)
+
+    def task(self) -> tuple[Task, int | None]:
+        """The outcome model's, and the arm to predict under if the model pools them."""
+        return self._task(self.model, "mu", "the outcome model", self.outcome.node, self.family)
+
+    def _task(
+        self, model: Model, name: str, what: str, response: Node, family: str, *changes: Any
+    ) -> tuple[Task, int | None]:
         weighting = self.weighting
         pooled = weighting.fitter.is_pooled(model)
         arm = None if pooled else self.arm
@@ -88,4 +98,4 @@ class Expectations:
             what += f" of arm {weighting.cohort.treatment.level(arm)!r}"
         size = weighting.cohort.people(weighting.setting.sources, arm).total()
         task = Task(name, what, response, weighting.source(arm), size, family, *changes)
-        return weighting.fitter.predict(model, task, weighting.target, self.arm if pooled else None)
+        return task, self.arm if pooled else None

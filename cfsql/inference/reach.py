@@ -12,6 +12,7 @@ from cfsql.builder.nodes import (
     both,
     combine,
     is_in,
+    negation,
     number,
     only,
 )
@@ -155,7 +156,21 @@ class Reach:
                     beyond = combine(f"x {sign} y", x=variable.node, y=number(end))
                     words = f"have `{variable.text}` {word} {end:,.6g}"
                     where = both(cohort.is_usable(variable), beyond)
-                    found.append(Gap("range", f"{variable.text} {sign} {end:.6g}", words, where, 0))
+                    found.append(
+                        Gap(
+                            "range",
+                            f"{variable.text} {sign} {end:.6g}",
+                            words,
+                            where,
+                            0,
+                            variable.text,
+                        )
+                    )
+            if variable in cohort.gaps:
+                absent, name = negation(cohort.is_usable(variable)), variable.text
+                if not cohort.rows.aggregate([(COUNT_IF, absent)], where=source.where)[0][0]:
+                    words = f"have a missing `{name}`"
+                    found.append(Gap("level", level_name(Part(name), None), words, absent, 0, name))
         people = self._people([gap.where for gap in found])
         return (gap._replace(people=n) for gap, n in zip(found, people, strict=True) if n)
 

@@ -30,17 +30,6 @@ class Setting:
         return len(self.sources) > 1
 
 
-def require_tiltable(stack: Stack, setting: Setting) -> None:
-    if setting.is_joint or (setting.name == "transport" and TRIAL in setting.targets):
-        where = "`setting='joint'`" if setting.is_joint else f"`population={setting.population!r}`"
-        raise SpecificationError(
-            f"`tilt` cannot go with {where}: it shifts the unseen outcomes of a target against one "
-            "source. Use the observational setting, or transport to a target outside the trial."
-        )
-    if stack.roles.treatment is None and setting.sources == setting.targets:
-        raise SpecificationError("`tilt` shifts unseen outcomes, and here every outcome is seen.")
-
-
 def choose_setting(stack: Stack, name: str | None, population: str | None) -> Setting:
     has_trial, has_target = TRIAL in stack.samples, stack.target in stack.samples
     if name is None:

@@ -13,9 +13,11 @@ from cfsql.builder.nodes import (
     Array,
     Node,
     Total,
+    add,
     apply,
     both,
     combine,
+    number,
     only,
     times,
     walk,
@@ -80,6 +82,23 @@ def _apply(name: str, **values: Array | None) -> Array:
 
 
 def summarise(basis: Basis, columns: Sequence[Described], weights: Sequence[Node]) -> list[Summary]:
+    """A column that lies far from 0, as a date does, takes a second pass about its middle."""
+    found = _summarise(basis, columns, weights)
+    means, variances = (np.nan_to_num([own[at] for own in found]) for at in (0, 1))
+    is_far = (means**2 > 1e5 * variances.max(axis=(0, 1))) & (np.abs(means) > 1)
+    if not is_far.any():
+        return found
+    centres = np.where(is_far, means, 0).sum(axis=(0, 1)) / is_far.sum(axis=(0, 1)).clip(1)
+    centred = [
+        own._replace(node=only(own.is_present, add([own.node, number(-centre)])))
+        for own, centre in zip(columns, centres.tolist(), strict=True)
+    ]
+    return [own._replace(mean=own.mean + centres) for own in _summarise(basis, centred, weights)]
+
+
+def _summarise(
+    basis: Basis, columns: Sequence[Described], weights: Sequence[Node]
+) -> list[Summary]:
     cohort, distinct = basis.cohort, tuple(dict.fromkeys(weights))
     presents = list(dict.fromkeys(only(column.is_present, ONE) for column in columns))
     x = (ONE, *(column.node for column in columns))

@@ -50,6 +50,8 @@ class Tilt:
 
     def __post_init__(self) -> None:
         self._residual: Node | None = None
+        # Whether a continuous outcome's far tail gains much weight.
+        self.is_steep = False
         self.o = only(self.in_arm, self.t)
         self.unseen, self.excess = (combine("a - b", a=own, b=self.o) for own in (self.t, self.r))
         weighting, outcome = self.plain.weighting, self.plain.outcome
@@ -72,6 +74,7 @@ class Tilt:
             q = self._q(outcome.node)
             low, high = self._range(q, sources) if self.function else (outcome.low, outcome.high)
             self._require_moderate(high - low)
+            self.is_steep = abs(self.eta) * (high - low) > 1
             values = {"eta": number(self.eta), "q": q, "origin": number((low + high) / 2)}
             factor = only(sources, apply("models/tilt", "factor", **values), ONE)
             s = only(self.in_arm, self.plain.of_factor(factor), ONE)

@@ -23,10 +23,10 @@ class Spread(NamedTuple):
 
 
 def _alike(cohort: Cohort) -> list[list[int]]:
-    """The samples, by their kind of design."""
+    """The samples, by their kind of design. Published means have none, and no error."""
     design = cohort.design
     alike: dict[tuple[bool, ...], list[int]] = {}
-    for sample in design.samples:
+    for sample in (s for s in design.samples if not cohort.stack.samples[s].is_means):
         kind = tuple(design.has(option, sample) for option in DESIGN_OPTIONS)
         alike.setdefault(kind, []).append(sample)
     return list(alike.values())

@@ -1,6 +1,6 @@
 """The weights t and r of each arm, from the treatment and selection models."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,7 +15,6 @@ from cfsql.builder.nodes import (
     add,
     apply,
     both,
-    combine,
     either,
     number,
     only,
@@ -27,16 +26,15 @@ from cfsql.data.design import SAMPLE
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
 from cfsql.engines.rows import SUM
 from cfsql.errors import PositivityError, SpecificationError, count
+from cfsql.inference.selection import Predictions, Ratio, Read, Selection, rest
 from cfsql.inference.setting import Setting
 from cfsql.nuisance.fitter import Fitter, Prediction, Task
-from cfsql.nuisance.known import known_chance, known_value
+from cfsql.nuisance.known import known_chance
 from cfsql.nuisance.models import Known, Model
 from cfsql.nuisance.support import Group
 
 _SAMPLES = Key((SAMPLE,), ((0,), (1,), (2,)))
 _SUFFIXES = {TRIAL: "trial", OBSERVATIONAL: "observational"}
-
-Read = Callable[[Prediction], Node]
 
 
 def case_weight(cohort: Cohort, f: Node, rescale: bool) -> Node:
@@ -45,17 +43,6 @@ def case_weight(cohort: Cohort, f: Node, rescale: bool) -> Node:
     if rescale and design.w is not ONE and len(design.samples) > 1:
         return apply("weights/case_weight", "c", f=f, w=design.w, s=_SAMPLES)
     return times(f, design.w)
-
-
-def _rest(chance: Node) -> Node:
-    return combine("1 - p", p=chance)
-
-
-class Ratio(NamedTuple):
-    """A source's density of the covariates, and the target's, up to a factor that they share."""
-
-    source: Node
-    target: Node
 
 
 class Chance(NamedTuple):
@@ -75,6 +62,9 @@ class Weighting:
     treated: object
     # The arm that the target is confined to, if any.
     target_arm: int | None
+    # How the selection part is found, and the people that a row stands for.
+    method: str
+    people: Node
     # Whether to refuse a target that the source does not reach.
     is_strict: bool = True
 
@@ -86,8 +76,7 @@ class Weighting:
         noun = f"{'' if self.target_arm is None else 'treated '}{names} row"
         self.target = Group(cohort.having(self.setting.targets, self.target_arm), noun)
         self.t = apply("weights/weights", "t", in_target=self.target.where, c=self.fitter.c)
-        self._predictions: dict[tuple[Model, Node, Node], Prediction] = {}
-        self._used: list[tuple[Model, Prediction]] = []
+        self._predictions = Predictions(self.fitter)
 
     def source(self, arm: int | None) -> Group:
         """The rows whose outcomes stand in for the target's."""
@@ -104,11 +93,28 @@ class Weighting:
             return self.t
         if self.is_strict:
             self._require_support(arm)
-        self._used = []
+        if self._balances_arms:
+            return self._entropy_weights(source)
+        self._predictions.used = []
         values = self.densities(arm)
         if self.is_strict:
             self._require_positivity(arm)
         return apply("weights/weights", "r", in_arm=source.where, c=self.fitter.c, **values)
+
+    @property
+    def _balances_arms(self) -> bool:
+        """Within one sample, calibration has no selection to model, and stands in for treatment."""
+        return self.method == "calibration" and len(self.setting.samples) == 1
+
+    def _entropy_weights(self, source: Group) -> Node:
+        (sample,) = self.setting.samples
+        if not self.treatment_models[sample].is_default:
+            raise SpecificationError(
+                "Within one sample, `selection='calibration'` balances each arm on the terms of "
+                "`selection_model`, so it takes no `treatment_model`."
+            )
+        factor = self._selection(sample, sample, self.target_arm).calibrated(source)
+        return only(source.where, times(self.fitter.c, factor))
 
     def inverse_chance(self, arm: int | None) -> Node:
         """What `r` is for each unit of case weight, on the target's rows too."""
@@ -124,9 +130,8 @@ class Weighting:
         return apply("weights/weights", "r", in_arm=rows, c=ONE, **values)
 
     def reach(self, arm: int | None) -> Node:
-        """A score that rises with a row's chance to be in the source arm. It has no trial's own
-        chance of the arm, which randomisation makes the same for all."""
-        values = self.densities(arm, chances_of=(OBSERVATIONAL,))
+        """A score that rises with a row's chance to be in the source arm."""
+        values = self.densities(arm, weighs=False)
         return apply("weights/weights", "reach", **values)
 
     def chances(self) -> Iterator[Chance]:
@@ -155,60 +160,77 @@ class Weighting:
         self,
         arm: int | None,
         read: Read = attrgetter("node"),
-        chances_of: Collection[int] = _SUFFIXES,
+        weighs: bool = True,
     ) -> dict[str, Node]:
-        """The inputs of weights.sql, over a common denominator."""
+        """The inputs of weights.sql, over a common denominator. Unless `weighs`, they are for a
+        score: the plain odds, without a trial's chance of the arm, which is the same for all."""
         setting = self.setting
+        method = self.method if weighs else "odds"
         if len(setting.targets) > 1:
+            if method != "odds":
+                self.between_samples(f"`selection={method!r}`")
             densities = self._shares_of_all(read)
             target = ONE if len(densities) == 2 else add(densities.values())
         else:
             ratios = {
-                sample: self._ratio(sample, read, *setting.targets) for sample in setting.sources
+                sample: self._ratio(sample, read, setting.targets[0], method)
+                for sample in setting.sources
             }
             densities, target = _over_one_denominator(ratios)
         values = {"target_density": target}
         for sample, suffix in _SUFFIXES.items():
             is_source = sample in setting.sources
             values[f"{suffix}_density"] = densities[sample] if is_source else ZERO
-            is_chanced = is_source and (sample in chances_of or arm not in self.cohort.arms(sample))
+            is_chanced = is_source and (
+                weighs or sample != TRIAL or arm not in self.cohort.arms(sample)
+            )
             values[f"e_{suffix}"] = (
                 self._chance(sample, arm, read) if is_chanced else number(is_source)
             )
         return values
 
-    def _ratio(self, sample: int, read: Read, target: int) -> Ratio:
+    def _ratio(self, sample: int, read: Read, target: int, method: str = "odds") -> Ratio:
         if sample == target:
             return Ratio(ONE, self._chance(sample, self.target_arm, read))
+        if method != "odds":
+            return self.between_samples(f"`selection={method!r}`").ratio(method, read)
         if target == TRIAL:  # the same fit as for the other direction
-            p = self._membership(TRIAL, sample, None, read)
-            return Ratio(_rest(p), p)
-        p = self._membership(sample, target, self.target_arm, read)
-        return Ratio(p, _rest(p))
+            p = self._selection(TRIAL, sample, None).membership(read)
+            return Ratio(rest(p), p)
+        return self._selection(sample, target, self.target_arm).ratio(method, read)
+
+    def between_samples(self, purpose: str) -> Selection:
+        """From the one source to the one target, which is another sample."""
+        sources, targets = self.setting.sources, self.setting.targets
+        if sources[1:] or targets[1:] or targets in (sources, (TRIAL,)):
+            raise SpecificationError(
+                f"{purpose} carries one source to a separate target, so it cannot go with "
+                f"`setting={self.setting.name!r}` and `population={self.setting.population!r}`."
+            )
+        return self._selection(*sources, *targets, self.target_arm)  # type: ignore[call-arg]
 
     def _shares_of_all(self, read: Read) -> dict[int, Node]:
         """Each sample's density, when the target is all of them together."""
         reference = self.cohort.stack.target
         others = [sample for sample in self.setting.targets if sample != reference]
-        chances = {sample: self._membership(sample, reference, None, read) for sample in others}
-        densities, own = _over_one_denominator({s: Ratio(p, _rest(p)) for s, p in chances.items()})
+        chances = {
+            sample: self._selection(sample, reference, None).membership(read) for sample in others
+        }
+        densities, own = _over_one_denominator({s: Ratio(p, rest(p)) for s, p in chances.items()})
         return densities | {reference: own}
 
-    def _membership(self, sample: int, other: int, other_arm: int | None, read: Read) -> Node:
-        cohort, model = self.cohort, self.selection_model
-        if isinstance(model.given, Known):
-            if len(self.setting.samples) > 2:
-                raise SpecificationError(
-                    "`Known` selection is for two samples, and this uses three."
-                )
-            p = known_value(cohort, model, None, is_probability=True)
-            return read(self._remember(model, Prediction(p, p, tuple(model.texts))))
-        inside = cohort.having([sample])
-        everyone = len(cohort.design.samples) == 2 and other_arm is None
-        rows = TRUE if everyone else either(inside, cohort.having([other], other_arm))
+    def _selection(self, sample: int, other: int, other_arm: int | None) -> Selection:
+        cohort, name = self.cohort, self.cohort.stack.label(sample)
+        if isinstance(self.selection_model.given, Known) and len(self.setting.samples) > 2:
+            raise SpecificationError("`Known` selection is for two samples, and this uses three.")
+        source = Group(cohort.having([sample]), f"{name} row")
+        target = Group(cohort.having([other], other_arm), self.target.noun)
+        everyone = len(cohort.design.samples) == 2 and other_arm is None and sample != other
+        rows = TRUE if everyone else either(source.where, target.where)
         size = cohort.people([sample]).total() + cohort.people([other], other_arm).total()
-        description = f"the selection model of the {cohort.stack.label(sample)} sample"
-        return read(self._predict(model, Task("p", description, inside, Group(rows, "row"), size)))
+        return Selection(
+            self._predictions, self.selection_model, source, target, name, size, self.people, rows
+        )
 
     def _chance(self, sample: int, arm: int | None, read: Read) -> Node:
         """The chance of an arm within a sample."""
@@ -218,10 +240,10 @@ class Weighting:
         model = self.treatment_models[sample]
         if isinstance(model.given, Known):
             e = known_chance(cohort, model, arm, arms, self.treated)
-            return read(self._remember(model, Prediction(e, e, tuple(model.texts))))
+            return read(self._predictions.remember(model, Prediction(e, e, tuple(model.texts))))
         against_rest = partial(self._against_rest, sample, read)
         if len(arms) == 2:
-            return against_rest(arm) if arm == arms[1] else _rest(against_rest(arms[1]))
+            return against_rest(arm) if arm == arms[1] else rest(against_rest(arms[1]))
         all_arms = add(against_rest(other) for other in arms)
         return apply("weights/arm_share", "e", one_arm=against_rest(arm), all_arms=all_arms)
 
@@ -230,22 +252,12 @@ class Weighting:
         description = f"the treatment model of the {cohort.stack.label(sample)} sample"
         rows, size = Group(cohort.having([sample]), "row"), cohort.people([sample]).total()
         task = Task("e", description, cohort.having(cohort.design.samples, arm), rows, size)
-        return read(self._predict(self.treatment_models[sample], task))
-
-    def _predict(self, model: Model, task: Task) -> Prediction:
-        """The chance that the task's response, a condition, holds."""
-        key = (model, task.response, task.rows.where)
-        if key not in self._predictions:
-            task = task._replace(response=only(task.response, ONE))
-            self._predictions[key] = self.fitter.predict(model, task)
-        return self._remember(model, self._predictions[key])
-
-    def _remember(self, model: Model, prediction: Prediction) -> Prediction:
-        self._used.append((model, prediction))
-        return prediction
+        return read(self._predictions.chance(self.treatment_models[sample], task))
 
     def adjusting_models(self) -> list[Model]:
         """The models that must account for the covariates. A trial's arms are randomised."""
+        if self._balances_arms:
+            return [self.selection_model]
         models = [self.selection_model] if len(self.setting.samples) > 1 else []
         if OBSERVATIONAL in self.setting.sources and len(self.cohort.arms(OBSERVATIONAL)) > 1:
             models.append(self.treatment_models[OBSERVATIONAL])
@@ -259,7 +271,9 @@ class Weighting:
     def _require_positivity(self, arm: int | None) -> None:
         """Separation is harmless where the target has no rows, so test the weights in the limit."""
         suspects = {
-            (model.option, term): None for model, found in self._used for term in found.suspects
+            (model.option, term): None
+            for model, found in self._predictions.used
+            for term in found.suspects
         }
         if not suspects:
             return

@@ -31,11 +31,13 @@ from cfsql.data.values import check_probability, log_odds
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, SpecificationError, count
 from cfsql.notes import Notes
-from cfsql.nuisance import glm, learners, support, training
+from cfsql.nuisance import glm, learners, sampling, support, training
 from cfsql.nuisance.basis import Basis, variable_of
+from cfsql.nuisance.boxes import Boxes
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
-from cfsql.nuisance.models import Cells, Learner, Model
+from cfsql.nuisance.models import BART, Cells, Learner, Model
 from cfsql.nuisance.moments import Regression
+from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.support import MOST_CELLS, Group
 
 _MOST_SCORE_LEVELS = 100
@@ -48,6 +50,7 @@ class Memory:
     fits: dict[Regression, glm.FittedGLM] = field(default_factory=dict)
     aliases: dict[Regression, tuple[dict[int, Array], Array]] = field(default_factory=dict)
     knots: dict[tuple[Node, Node, int], list[float]] = field(default_factory=dict)
+    posteriors: dict[object, Posterior] = field(default_factory=dict)
 
 
 class Task(NamedTuple):
@@ -154,6 +157,8 @@ class Fitter:
             return self._cell_means(model, task, target)
         if isinstance(model.given, Learner):
             return self._learned(model, task, target, arm)
+        if isinstance(model.given, BART):
+            return self._sampled(model, task)
         regressors, wanted = (
             self.regressors(model, under)
             + [Regressor(pair[at], "the weights", is_added=True) for pair in task.extra]
@@ -189,6 +194,30 @@ class Fitter:
         node = fitted.at(tuple(regressor.node for regressor in wanted))
         return Prediction(node, fitted.limit(), tuple(regressor.term for regressor in suspects))
 
+    def _sampled(self, model: Model, task: Task) -> Prediction:
+        """A chance by BART, whose intercept is then fitted on all the rows with their weights."""
+        if model.option == "outcome_model":
+            raise SpecificationError(
+                "As `outcome_model`, BART serves `mean`, `effect` and `ignorability`, by the "
+                "estimators that take draws. For this question, use a regression or a learner."
+            )
+        assert self.units
+        cohort, units = self.cohort, self.units
+        features = tuple(regressor.node for regressor in self.regressors(model)[1:])
+        posterior = sampling.posterior_of(self, model, task, features)
+        assert isinstance(posterior, Boxes)
+        if (key := (posterior, cohort.rows.where)) not in units.columns:
+            units.columns[key] = units.attach_all(cohort.rows, features, posterior.central, 1)
+            units.learned[units.columns[key][0]] = None
+        (column,) = units.columns[key]
+        self.notes.add(*learners.scoring_notes(cohort, in_place=False))
+        link = log_odds(column, check_probability(cohort, column, TRUE, "BART", "a probability"))
+        weight = task.weight or self.c
+        node = self.fitted(
+            Regression("binomial", (ONE,), task.response, weight, task.rows.where, link), task
+        ).own
+        return Prediction(node, node, ("BART",))
+
     def _learned(
         self, model: Model, task: Task, target: Group | None, arm: int | None
     ) -> Prediction:
@@ -213,7 +242,12 @@ class Fitter:
         where = task.rows.where
         where = learners.balanced(cohort, task.response, where) if for_weights else where
         lesson = learners.Lesson(
-            id(estimator), tuple(features), task.response, self.c, where, cohort.rows.where
+            id(estimator),
+            tuple(features),
+            task.response,
+            task.weight or self.c,
+            where,
+            cohort.rows.where,
         )
         seed = cohort.stack.roles.seed
         progress.step(f"cross-fitting {task.description}")

@@ -8,7 +8,7 @@ import numpy as np
 from cfsql.builder.nodes import TRUE, Array, Node, both, combine, either, number
 from cfsql.data.cohort import Cohort
 from cfsql.data.units import COUNT, DRAW, FOLD, FOLDS, Units
-from cfsql.engines.rows import COUNT_IF
+from cfsql.engines.rows import COUNT_IF, MAX, MIN
 from cfsql.errors import count
 from cfsql.nuisance.scoring import ByFold, Layout, Scorer
 from cfsql.nuisance.training import predicting, train, weight_argument
@@ -114,27 +114,33 @@ def cross_fit(cohort: Cohort, units: Units, new: CrossFit) -> tuple[Node, list[s
 
 
 def training_notes(cohort: Cohort, estimator: Any, weight: Node, where: Node) -> list[str]:
-    name, engine = type(estimator).__name__, _ENGINE_NAMES.get(cohort.stack.engine.dialect)
-    measures = [(COUNT_IF, TRUE), ("MIN({})", weight), ("MAX({})", weight)]
-    ((rows, low, high),) = cohort.rows.aggregate(measures, where=where)
-    notes = []
-    if high - low > 1e-12 * high and not weight_argument(estimator):
-        notes.append(f"{name} takes no weights, so its rows were resampled in proportion to them.")
-    if engine:
-        notes.append(
-            f"To train {name}, the features, response and weight of {count(rows, 'row')} came "
-            f"out of {engine}."
-        )
-    return notes
+    name, notes = type(estimator).__name__, []
+    if not weight_argument(estimator):
+        ((low, high),) = cohort.rows.aggregate([(MIN, weight), (MAX, weight)], where=where)
+        if high - low > 1e-12 * high:
+            notes.append(
+                f"{name} takes no weights, so its rows were resampled in proportion to them."
+            )
+    return notes + leaving_notes(cohort, name, where)
 
 
-def scoring_notes(cohort: Cohort) -> list[str]:
+def leaving_notes(cohort: Cohort, name: str, where: Node) -> list[str]:
+    if not (engine := _ENGINE_NAMES.get(cohort.stack.engine.dialect)):
+        return []
+    ((rows,),) = cohort.rows.aggregate([(COUNT_IF, TRUE)], where=where)
+    return [
+        f"To train {name}, the features, response and weight of {count(rows, 'row')} came out of "
+        f"{engine}."
+    ]
+
+
+def scoring_notes(cohort: Cohort, in_place: bool = True) -> list[str]:
     engine = cohort.stack.engine
     if engine.dialect not in _ENGINE_NAMES:
         return []
-    if engine.runs_python:
+    if engine.runs_python and in_place:
         return [f"Rows were scored inside {_ENGINE_NAMES[engine.dialect]}."]
     return [
-        f"{_ENGINE_NAMES[engine.dialect]} cannot run Python, so the features of every analysed "
-        "row came out in batches to be scored, and the predictions went back."
+        f"The features of every analysed row came out of {_ENGINE_NAMES[engine.dialect]} in "
+        "batches to be scored, and the predictions went back."
     ]

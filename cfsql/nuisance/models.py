@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
 from cfsql.data.terms import Term, parse_terms
-from cfsql.errors import SpecificationError, require_choice
+from cfsql.errors import SpecificationError, require_choice, whole_number
 from cfsql.nuisance.training import is_estimator
 
 FAMILIES = ("gaussian", "binomial")
+_SAMPLER_LIMITS = {
+    "draws": (10, 20_000),
+    "burn_in": (0, 100_000),
+    "chains": (1, 64),
+    "trees": (1, 2_000),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,36 @@ class GLM:
 
     terms: Sequence[str] | None = None
     family: str | None = None
+
+
+@dataclass(frozen=True)
+class Bayes(GLM):
+    """Bayesian linear or logistic regression.
+
+    Args:
+        terms, family: As for `GLM`.
+        draws: From the posterior.
+    """
+
+    draws: int = 1000
+
+
+@dataclass(frozen=True)
+class BART:
+    """Bayesian additive regression trees, with a probit link for a binary response.
+
+    Args:
+        terms: By default, the study's covariates and whatever the question conditions on.
+        draws: Kept from all the chains together.
+        burn_in: The iterations that each chain discards.
+    """
+
+    terms: Sequence[str] | None = None
+    _: KW_ONLY
+    draws: int = 1000
+    burn_in: int = 250
+    chains: int = 4
+    trees: int = 200
 
 
 @dataclass(frozen=True)
@@ -65,7 +101,7 @@ class Learner:
 @dataclass(frozen=True, eq=False)
 class Model:
     option: str
-    given: GLM | Cells | Known | Learner
+    given: GLM | Cells | Known | Learner | BART
     terms: tuple[Term, ...]
     # Whether the terms were left to cfsql, which then adds what the question conditions on.
     is_default: bool
@@ -76,6 +112,14 @@ class Model:
             return []
         value = self.given.value
         return list(value.values()) if isinstance(value, Mapping) else [value]
+
+    @property
+    def draws(self) -> int:
+        """From its posterior, or 0 if it has none. BART's chains are of equal length."""
+        given = self.given
+        if isinstance(given, BART):
+            return -(-given.draws // given.chains) * given.chains
+        return given.draws if isinstance(given, Bayes) else 0
 
     @property
     def texts(self) -> list[str]:
@@ -99,10 +143,10 @@ def read_model(
         given = Learner(
             copy_of(given.estimator, option.replace("predictors", "learner")), given.terms
         )
-    if not isinstance(given, GLM | Cells | Learner):
+    if not isinstance(given, GLM | Cells | Learner | BART):
         raise SpecificationError(
             f"`{option}` must be a list of terms, a scikit-learn estimator, `cfsql.GLM`, "
-            f"`cfsql.Cells` or `cfsql.Known`, and not a {type(given).__name__}."
+            f"`Cells`, `Known`, `Bayes` or `BART`, and not a {type(given).__name__}."
         )
     if isinstance(given, GLM) and given.family is not None:
         require_choice(
@@ -110,6 +154,11 @@ def read_model(
             given.family,
             FAMILIES if option in ("outcome_model", "predictors") else ["binomial"],
         )
+    for name, (least, most) in _SAMPLER_LIMITS.items():
+        if isinstance(given, Bayes | BART) and hasattr(given, name):
+            whole_number(name, getattr(given, name), least, most)
+    if isinstance(given, BART) and given.draws < 10 * given.chains:
+        raise SpecificationError("BART needs 10 `draws` or more for each of its `chains`.")
     terms = covariates if given.terms is None else parse_terms(given.terms, names, option)
     splines = [term.text for term in terms if any(part.form == "spline" for part in term.parts)]
     if isinstance(given, Cells) and splines:

@@ -146,7 +146,8 @@ class Adjusted(Passes):
     def __init__(self, inner: Passes, rest: Array) -> None:
         self._inner, self._size = inner, len(rest)
         self.family, self.centre = inner.family, inner.centre[: self._size]
-        self.total_weight, self.mean_response = inner.total_weight, inner.mean_response
+        self.total_weight = inner.total_weight
+        self.mean_response = inner.mean_response + rest[0] / inner.total_weight
         self.shift = inner.centre[self._size :].sum()
         self._fixed = np.ones(len(inner.centre) - self._size)
         self._rest = uncentred(self.centre).T @ rest

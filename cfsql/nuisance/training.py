@@ -100,7 +100,7 @@ def train(
             # Two rows that share one person's weight still count as one.
             arguments[name] = weight * (len(np.unique(rows)) / weight.sum())
         else:
-            drawn = _resampled(weight, rng)
+            drawn = resampled(weight, rng)
             rows, y = rows[drawn], y[drawn]
     try:
         return _seeded(estimator, seed).fit(layout.frame(x[:, rows]), y, **arguments)
@@ -110,7 +110,7 @@ def train(
         ) from error
 
 
-def _resampled(weight: Array, rng: np.random.Generator) -> Any:
+def resampled(weight: Array, rng: np.random.Generator) -> Any:
     """Rows in proportion to their weights: one from each of as many equal stretches."""
     steps = (np.arange(len(weight)) + rng.random(len(weight))) * weight.mean()
     return np.searchsorted(np.cumsum(weight), steps).clip(max=len(weight) - 1)

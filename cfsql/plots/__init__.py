@@ -4,12 +4,15 @@ from cfsql.plots.comparisons import benchmark, sensitivity
 from cfsql.plots.curves import calibration, decision_curve, profile, roc
 from cfsql.plots.diagnostics import love, overlap
 from cfsql.plots.forest import forest
+from cfsql.plots.posteriors import draws, ignorability
 
 __all__ = [
     "benchmark",
     "calibration",
     "decision_curve",
+    "draws",
     "forest",
+    "ignorability",
     "love",
     "overlap",
     "profile",

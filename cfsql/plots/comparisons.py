@@ -58,7 +58,9 @@ def benchmark(table: pl.DataFrame, margins: Mapping[str, float]) -> Figure:
     curve = curve.with_columns(
         model=pl.when(is_gap).then(pl.lit("difference")).otherwise(pl.lit("each source"))
     )
-    panels = Panels(curve, [*(n for n in columns if n != x), "model"], x, "", shares_y=False)
+    panels = Panels(
+        curve, [*(n for n in columns if n != x), "model"], x, "", shares_y=False, across=2
+    )
     for axes, own in panels.each:
         series = split(own.sort(x, maintain_order=True), ["setting"])
         entries = {name: band(axes, rows[x], rows, panels.style(name)) for name, rows in series}

@@ -42,13 +42,15 @@ class Panels:
         y: str,
         size: tuple[float, float] = (4.6, 3.6),
         shares_y: bool = True,
+        shares_x: bool = True,
+        across: int | None = None,
     ) -> None:
         parts = list(split(table, by))
         self.figure = figure = Figure(layout="constrained")
         if len(parts) > MOST_PANELS:
             figure.suptitle(f"The first {MOST_PANELS} of {len(parts):,} groups")
         parts = parts[:MOST_PANELS]
-        across = len(parts) if len(parts) <= 3 else math.ceil(len(parts) ** 0.5)
+        across = across or (len(parts) if len(parts) <= 3 else math.ceil(len(parts) ** 0.5))
         down, scale = math.ceil(len(parts) / across), 1.3 if len(parts) == 1 else 1
         figure.set_size_inches(0.8 + scale * size[0] * across, scale * size[1] * down)
         self._styles: dict[str, dict[str, Any]] = {}
@@ -56,7 +58,11 @@ class Panels:
         for at, (title, rows) in enumerate(parts):
             first = self.each[0][0] if self.each else None
             axes = figure.add_subplot(
-                down, across, at + 1, sharex=first, sharey=first if shares_y else None
+                down,
+                across,
+                at + 1,
+                sharex=first if shares_x else None,
+                sharey=first if shares_y else None,
             )
             axes.set_title(title, loc="left", parse_math=False)
             axes.set_xlabel(x, parse_math=False)
@@ -82,8 +88,9 @@ def band(axes: Axes, x: pl.Series, rows: pl.DataFrame, style: dict[str, Any]) ->
 
 def legend(axes: Axes, entries: dict[str, Any], place: Any = "best") -> None:
     if any(entries):
-        found = axes.legend(
-            entries.values(), [" "] * len(entries), loc=place, frameon=False, fontsize="small"
-        )
+        style: dict[str, Any] = {"loc": place, "frameon": False, "fontsize": "small"}
+        if len(entries) > 5:  # so many would cover the curves
+            style |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        found = axes.legend(entries.values(), [" "] * len(entries), **style)
         for text, words in zip(found.get_texts(), entries, strict=True):
             text.set(text=words, parse_math=False)

@@ -1,0 +1,310 @@
+"""The estimators that work from posterior draws of the outcome model.
+
+Each one's masses are linear in the model's mean. So all the draws of an estimate take one weighted
+sum for each draw, and only a few draws need ever be columns, for the design variance.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsql import progress
+from cfsql.analyses.question import Arm, Question
+from cfsql.builder.nodes import (
+    EVERYONE,
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Array,
+    Held,
+    Node,
+    Total,
+    add,
+    apply,
+    combine,
+    either,
+    is_in,
+    number,
+    only,
+    times,
+)
+from cfsql.data.values import check_probability, log_odds
+from cfsql.engines.quantiles import distinct_knots, quantiles
+from cfsql.errors import DataError, SpecificationError
+from cfsql.inference.masses import IMPUTING, Masses
+from cfsql.inference.variance import design_variance
+from cfsql.nuisance import learners
+from cfsql.nuisance.expansion import spline_columns
+from cfsql.nuisance.models import BART, GLM
+from cfsql.nuisance.posteriors import Posterior
+from cfsql.nuisance.sampling import posterior_of
+
+# The design variance is averaged over so many draws, evenly spaced.
+COLUMNS = 4
+_SPLINE_DF = 4
+
+
+@dataclass(eq=False)
+class Outcome:
+    """An arm's posterior, the features that it predicts from, and a few of its draws as columns."""
+
+    posterior: Posterior
+    features: tuple[Node, ...]
+    columns: Sequence[Node]
+    # How much clusters in the source widen the posterior.
+    widening: float = 1
+
+    @property
+    def mean(self) -> Node:
+        return times(number(1 / len(self.columns)), add(self.columns))
+
+
+class Drawn(NamedTuple):
+    """Draws x groups of an arm's mean: as they are, and with the noise of the imputed outcomes."""
+
+    plain: Array
+    predictive: Array
+    chains: int
+
+
+class Draws:
+    def __init__(self, question: Question) -> None:
+        assert question.units
+        self._question, self._units, self._cohort = question, question.units, question.cohort
+        self._weighting, self._fitter = question.weighting, question.weighting.fitter
+        self._outcomes: dict[Masses, Outcome] = {}
+        self._outcome, self._imputing = cache(self._sample), cache(self._imputing_masses)
+
+    def masses(self, estimator: str, arm: Arm, tilt: None = None, column: int = 0) -> Masses:
+        """With one of the draws that are columns as the outcome model."""
+        if estimator in IMPUTING:
+            masses = self._imputing(estimator, arm)
+        else:
+            masses = self._question.masses(estimator, arm)
+        if masses.file == "ipw" or masses.targeted:
+            return masses
+        outcome = self._outcome(arm, estimator == "pencomp")
+        masses = replace(masses, targeted=outcome.columns[column % len(outcome.columns)])
+        self._outcomes[masses] = outcome
+        return masses
+
+    def is_drawn(self, masses: Masses) -> bool:
+        return masses in self._outcomes or masses.estimator in IMPUTING
+
+    def _sample(self, arm: Arm, with_propensity: bool) -> Outcome:
+        model, fitter = self._question.specification.outcome_model, self._fitter
+        task, under = self._question.expectations(arm).task()
+        fitter.require_support(model, task.rows, self._weighting.target, task.size, under)
+        fitted, wanted = (
+            tuple(r.node for r in fitter.regressors(model, own)[1:]) for own in (None, under)
+        )
+        if with_propensity:
+            if under is not None:
+                raise SpecificationError(
+                    "`pencomp` needs an outcome model for each arm, and not a pooled one."
+                )
+            fitted = wanted = (*fitted, *self._propensity(arm))
+        posterior = posterior_of(fitter, model, task, fitted)
+        if (key := (posterior, wanted, self._cohort.rows.where)) not in self._units.columns:
+            some = np.unique(
+                ((np.arange(COLUMNS) + 0.5) * posterior.size / COLUMNS).astype(np.intp)
+            )
+            self._units.columns[key] = self._units.attach_all(
+                self._cohort.rows, wanted, lambda x: posterior.some(x, some), len(some)
+            )
+        self._question.notes.add(*learners.scoring_notes(self._cohort, in_place=False))
+        outcome = Outcome(posterior, wanted, self._units.columns[key])
+        outcome.widening = self._widening(outcome, self._weighting.source(arm).where)
+        return outcome
+
+    def _propensity(self, arm: Arm) -> list[Node]:
+        cohort, score = self._cohort, Held(self._weighting.reach(arm))
+        link = log_odds(score, check_probability(cohort, score, TRUE, "the score", "a chance"))
+        shares, rows = np.linspace(0, 1, _SPLINE_DF + 1).tolist(), self._weighting.source(arm).where
+        (knots,) = quantiles(cohort.rows, link, shares, cohort.design.f, rows, EVERYONE)
+        return spline_columns(link, distinct_knots(knots))
+
+    def _widening(self, outcome: Outcome, rows: Node) -> float:
+        """The root of the mean residual's design effect. The model takes rows as independent."""
+        cohort, design = self._cohort, self._cohort.design
+        if not any(design.has("cluster", sample) for sample in self._question.setting.sources):
+            return 1
+        error = only(rows, combine("y - mu", y=self._question.outcome.node, mu=outcome.mean))
+        people, total, squares = (
+            cohort.rows.value(Total(times(design.f, own), EVERYONE)).item()
+            for own in (only(rows, ONE), error, times(error, error))
+        )
+        centred = only(rows, combine("error - mean", error=error, mean=number(total / people)))
+        (variance,) = design_variance(
+            cohort, [times(design.f, centred)], self._question.freedom
+        ).variance
+        effect = max(variance / max(squares - total**2 / people, 1e-300), 1)
+        self._question.notes.add(
+            "The posterior is widened by the design effect of the source's clusters."
+        )
+        return float(effect**0.5)
+
+    def _imputing_masses(self, estimator: str, arm: Arm) -> Masses:
+        """Rows keep the outcomes that they had under the arm, and the model gives the others."""
+        question, cohort, weighting = self._question, self._cohort, self._weighting
+        sources, treated = question.setting.sources, weighting.target_arm
+        rows = cohort.having(sources, treated)
+        if not cohort.people(sources, treated):
+            raise DataError(
+                f"`{estimator}` needs {weighting.source(treated).plural}, and there are none."
+            )
+        if estimator == "pred":
+            t, rows = self._population(rows)
+        else:
+            t = only(rows, self._fitter.c)
+        if estimator not in ("sate", "pred"):
+            selection = weighting.between_samples(f"`{estimator}`")
+            size = cohort.people(sources).total()
+            self._fitter.require_support(selection.model, selection.source, selection.target, size)
+            method = "valliant_dever" if estimator == "wvd" else "elliott"
+            source, target = selection.ratio(method, attrgetter("node"))
+            t = Held(only(rows, combine("t * target / source", t=t, target=target, source=source)))
+        if estimator == "we2":  # a node of its own, as its draws are not those of `we1`
+            t = Held(t)
+        if arm is None:
+            took = cohort.having(sources) if estimator == "pred" else TRUE
+        else:
+            took = (
+                is_in(cohort.treatment.node, [arm])
+                if treated is None
+                else TRUE
+                if arm == treated
+                else FALSE
+            )
+        people = cohort.people(sources)
+        people += (
+            cohort.people(set(question.setting.targets) - set(sources), treated)
+            if estimator != "sate"
+            else Counter()
+        )
+        source = weighting.source(arm).where
+        shared = (
+            cohort.design.f,
+            cohort.groups,
+            question.expectations(arm),
+            people,
+            cohort.people(sources, arm),
+        )
+        return Masses(estimator, t, only(took, t), t, source, *shared)
+
+    def _population(self, source_rows: Node) -> tuple[Node, Node]:
+        question, cohort, weighting = self._question, self._cohort, self._weighting
+        if not question.choices.finite_population:
+            return weighting.t, weighting.target.where
+        selection = weighting.between_samples("`finite_population`")
+        replace(selection, source=selection.source._replace(where=source_rows)).require_population(
+            "`finite_population`"
+        )
+        f, target = cohort.design.f, weighting.target.where
+        sizes: dict[str, Node] = {
+            n: Held(Total(only(own, f), cohort.groups))
+            for n, own in [("sources", source_rows), ("targets", target)]
+        }
+        sizes["targets"] = combine("CASE WHEN n > 0 THEN n ELSE 1 END", n=sizes["targets"])
+        t = apply(
+            "weights/finite",
+            "t",
+            in_source=source_rows,
+            in_target=target,
+            f=f,
+            w=cohort.design.w,
+            **sizes,
+        )
+        return t, either(source_rows, target)
+
+    def of(self, masses: Masses) -> Drawn | None:
+        """None if the estimate is the same in every draw."""
+        outcome = self._outcomes.get(masses)
+        if outcome is None and masses.estimator != "we2":
+            return None
+        progress.step("standardizing the draws")
+        constant, at_one = (replace(masses, targeted=mu).m1 for mu in (ZERO, ONE))
+        slope = combine("a - b", a=at_one, b=constant) if outcome else ZERO
+        spread = (
+            times(outcome.mean, combine("1 - mu", mu=outcome.mean))
+            if outcome and outcome.posterior.variances is None
+            else ONE
+        )
+        squares = combine("slope * slope / f * spread", slope=slope, f=masses.f, spread=spread)
+        totals = [Total(node, masses.groups) for node in (masses.t, constant, squares)]
+        self._cohort.rows.settle(totals)
+        total, fixed, noise = (self._cohort.rows.totals[own] for own in totals)
+        with np.errstate(all="ignore"):
+            if masses.estimator == "we2":
+                plain, posterior = self._reweighted(masses, constant, slope, outcome)
+            else:
+                assert outcome
+                plain, posterior = (fixed + self._sums(outcome, slope)) / total, outcome.posterior
+            if outcome is None:
+                return Drawn(plain, plain, posterior.chains)
+            plain = plain.mean(axis=0) + outcome.widening * (plain - plain.mean(axis=0))
+            variances = 1 if posterior.variances is None else posterior.variances[:, None]
+            is_pooled = self._fitter.is_pooled(self._question.specification.outcome_model)
+            rng = np.random.default_rng(
+                [posterior.seed, (is_pooled and masses.expectations.arm) or 0]
+            )
+            errors = np.sqrt(variances * noise) / total * rng.normal(size=plain.shape)
+        return Drawn(plain, plain + errors, posterior.chains)
+
+    def _by_group(self, values: Array, groups: Array) -> Array:
+        parts = np.arange(len(self._cohort.groups.parts))
+        return values * (groups == parts[:, None]) if parts[1:].size else values[None]
+
+    def _sums(self, outcome: Outcome, slope: Node) -> Array:
+        groups = self._cohort.groups
+        nodes = [slope, groups if groups.codes else ZERO, *outcome.features]
+        found = np.zeros((outcome.posterior.size, len(groups.parts)))
+        for chunk in self._units.chunks(self._cohort.rows, nodes, TRUE, len(groups.parts)):
+            _, slopes, own, *_ = chunk = chunk[:, chunk[1] != 0]
+            if chunk.size:
+                found += outcome.posterior.sums(chunk[3:], self._by_group(slopes, own))
+        return found
+
+    def _reweighted(
+        self, masses: Masses, constant: Node, slope: Node, outcome: Outcome | None
+    ) -> tuple[Array, Posterior]:
+        """With one draw of the membership model for each of the outcome's."""
+        selection, fitter, groups = (
+            self._weighting.between_samples("`we2`"),
+            self._fitter,
+            self._cohort.groups,
+        )
+        if not isinstance(selection.model.given, GLM | BART):
+            raise SpecificationError(
+                "`we2` needs draws of `selection_model`: terms, `Bayes` or `BART`."
+            )
+        features = tuple(regressor.node for regressor in fitter.regressors(selection.model)[1:])
+        task = selection.task(selection.unweighted)
+        membership = posterior_of(
+            fitter, selection.model, task._replace(response=only(task.response, ONE)), features
+        )
+        p = selection.membership(attrgetter("node"), selection.unweighted)
+        own = outcome.features if outcome else ()
+        nodes = [masses.t, constant, slope, p, groups if groups.codes else ZERO, *features, *own]
+        size = self._question.specification.outcome_model.draws
+        draws, (top, bottom) = (
+            np.arange(size) % membership.size,
+            np.zeros((2, size, len(groups.parts))),
+        )
+        rows = self._cohort.having(self._question.setting.sources, self._weighting.target_arm)
+        for chunk in self._units.chunks(self._cohort.rows, nodes, rows):
+            for some, chances in membership.each_batch(chunk[6 : 6 + len(features)]):
+                _, t, fixed, slopes, fitted, group = chunk[:6, some]
+                chances = chances[draws].astype(float).clip(1e-12, 1 - 1e-7)
+                change = (1 - chances) / chances * fitted / (1 - fitted)
+                means = outcome.posterior.means(chunk[6 + len(features) :, some]) if outcome else 0
+                inside = self._by_group(np.ones(len(t)), group).T
+                top += (change * (fixed + slopes * means)) @ inside
+                bottom += (change * t) @ inside
+        return top / bottom, outcome.posterior if outcome else membership
