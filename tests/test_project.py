@@ -62,6 +62,15 @@ def test_the_example_of_two_fits(capsys):
     assert one(found["result"], metric="auc", estimator="dr", model="factual")["estimate"] > 0.75
 
 
+@pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
+def test_the_example_of_a_treated_registry(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["catheter.py", "100"])
+    found = runpy.run_path(str(ROOT / "examples/catheter.py"))
+    for row in found["table"].to_dicts():
+        truth = found["in_trial" if row["estimator"] == "sate" else "in_registry"]
+        assert abs(row["estimate"] - truth) < 3 * row["std_error"]
+
+
 @pytest.mark.slow
 def test_the_example_of_forests(public, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["stroke.py", str(public / "ist/ist.csv")])
