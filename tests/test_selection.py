@@ -167,6 +167,7 @@ MEANS = cfsql.Means({"x1": 0.1, "x2": 0})
         ({"target": MEANS, "selection": "odds"}, {}, "calibration"),
         ({"target": MEANS}, {"by": "sex"}, "only its means"),
         ({"target": cfsql.Means({"x1": 9, "x2": 0})}, {}, "`x1`.*beyond"),
+        ({"target": cfsql.Means({"sex": {"f": 0.4}}), "covariates": None}, {}, "spelling"),
         ({"target": cfsql.Means({"x1": 0})}, {}, "no mean of `x2`"),
     ],
 )

@@ -106,7 +106,10 @@ class PosteriorAnswer(Answer):
         drawn = {node: own for node, own in arms.items() if own is not None}
         self._chains = max((own.chains for own in drawn.values()), default=1)
         for at, line in lines.items():
-            usual = "percentile" if line.masses[0].estimator == "we2" else "rubin"
+            # The draws of one arm's mean lack the spread of the outcomes that were seen.
+            usual = (
+                "percentile" if line.masses[0].estimator == "we2" and line.masses[1:] else "rubin"
+            )
             self._rules[line.estimand] = rule = question.choices.interval or usual
             errors = np.full((COLUMNS, len(question.cohort.groups.parts)), np.nan)
             for copy, group in product(range(COLUMNS), question.groups):

@@ -34,53 +34,62 @@ class Boxes(Posterior):
         found = [(draw, places.setdefault(box, len(places)), step) for draw, box, step in steps]
         draws, boxes, values = zip(*found, strict=True)
         self._steps = csr_array((values, (draws, boxes)), (size, len(places)))
-        self._singles = self._steps.astype(np.float32)
-        # The last side holds everywhere, and pads each box to one length.
+        self._singles, self._boxes = self._steps.astype(np.float32), list(places)
         sides = {side: at for at, side in enumerate(sorted({s for box in places for s in box}))}
-        features, thresholds, is_above = np.array([*sides, (0, np.inf, False)]).T
-        self._features, self._thresholds = features.astype(np.intp), thresholds[:, None]
-        self._flips = np.where(is_above, 255, 0).astype(np.uint8)[:, None]
-        self._sides = np.full((len(places), max(1, *map(len, places))), len(sides))
-        for row, box in zip(self._sides, places, strict=True):
+        features, self._thresholds, is_above = np.array([*sides]).reshape(-1, 3).T
+        self._is_above = is_above.astype(np.intp)
+        used, starts = np.unique(features.astype(np.intp), return_index=True)
+        self._spans = list(zip(used, map(slice, starts, [*starts[1:], None]), strict=False))
+        # One more side holds everywhere, and pads each box to one length.
+        padded = np.full((len(places), max(1, *map(len, places))), len(sides))
+        for row, box in zip(padded, places, strict=True):
             row[: len(box)] = [sides[side] for side in box]
-        self._some: dict[bytes, tuple[Any, Any]] = {}
+        self._first = padded[:, 0]
+        deeper = [np.flatnonzero(column != len(sides)) for column in padded.T[1:]]
+        self._further = [(boxes, padded[boxes, at]) for at, boxes in enumerate(deeper, start=1)]
+        self._some: dict[bytes, Boxes] = {}
 
-    @property
-    def count(self) -> int:
-        return len(self._sides)
+    def _inside(self, x: Array) -> Bits:
+        """Boxes x rows, 8 rows to a byte. A side holds a feature's lowest rows, or the rest."""
+        size = x.shape[1]
+        # For each feature and count, those lowest rows and then the rest; and last, all the rows.
+        sets = np.zeros((len(self._spans) + 1, 2, size + 1, -(-size // 64)), np.uint64)
+        places = np.full(len(self._thresholds) + 1, (2 * len(self._spans) + 1) * (size + 1))
+        for at, (feature, span) in enumerate(self._spans):
+            order, lowest = np.argsort(x[feature]), sets[at, 0]
+            lowest.view(np.uint8)[np.arange(1, size + 1), order // 8] = 128 >> order % 8
+            np.bitwise_or.accumulate(lowest, out=lowest)
+            counts = np.searchsorted(x[feature, order], self._thresholds[span], "right")
+            places[:-1][span] = (2 * at + self._is_above[span]) * (size + 1) + counts
+        np.invert(sets[:, 0], out=sets[:, 1])
+        flat = sets.reshape(-1, sets.shape[-1])
+        inside = flat.take(places[self._first], axis=0)
+        for boxes, sides in self._further:
+            inside[boxes] &= flat.take(places[sides], axis=0)
+        return inside.view(np.uint8)
 
-    def _inside(self, x: Array, boxes: Any = ALL) -> Bits:
-        """Boxes x rows, with 8 rows to a byte."""
-        sides = self._sides[boxes]
-        holds = np.packbits(x[self._features] <= self._thresholds, axis=1) ^ self._flips
-        inside: Bits = holds[sides[:, 0]]
-        for further in sides.T[1:]:
-            deeper = np.flatnonzero(further != len(holds) - 1)
-            inside[deeper] &= holds[further[deeper]]
-        return inside
-
-    def _means(self, x: Array, steps: Any, boxes: Any) -> Array:
+    def _means(self, x: Array, steps: Any) -> Array:
         from scipy.special import ndtr
 
-        inside = np.unpackbits(self._inside(x, boxes), axis=1, count=x.shape[1])
+        inside = np.unpackbits(self._inside(x), axis=1, count=x.shape[1])
         values: Array = steps @ inside.astype(np.float32)
         return ndtr(values + np.float32(self._origin)) if self._is_probit else values + self._origin
 
     def means(self, x: Array, draws: Any = ALL) -> Array:
         """The steps are added in single precision."""
         if draws is ALL:
-            return self._means(x, self._singles, ALL)
+            return self._means(x, self._singles)
         if (key := np.asarray(draws).tobytes()) not in self._some:
-            steps = self._singles[draws]
-            boxes = np.unique(steps.indices)
-            self._some[key] = steps[:, boxes], boxes
-        return self._means(x, *self._some[key])
+            own = self._steps[draws].tocoo()
+            steps = zip(own.row, (self._boxes[at] for at in own.col), own.data, strict=True)
+            self._some[key] = Boxes(steps, len(draws), self._is_probit, float(self._origin))
+        return self._some[key].means(x)
 
     def central(self, x: Array) -> Array:
         """The value at the posterior mean of the trees' sum."""
         steps = self._singles.mean(axis=0).astype(np.float32)
         found = in_parallel(
-            lambda rows: self._means(x[:, rows], steps, ALL), batches(x.shape[1], self.batch_rows)
+            lambda rows: self._means(x[:, rows], steps), batches(x.shape[1], self.batch_rows)
         )
         return np.concatenate(list(found)).astype(float)
 
@@ -93,7 +102,7 @@ class Boxes(Posterior):
             inside = self._inside(x[:, rows])
             return np.array([_weigh(inside, own) for own in weights[:, rows]]).T
 
-        in_boxes = sum(in_parallel(of_batch, batches(x.shape[1], 4 * self.batch_rows)))
+        in_boxes = sum(in_parallel(of_batch, batches(x.shape[1], 2 * self.batch_rows)))
         found: Array = self._steps @ in_boxes + self._origin * weights.sum(axis=1)
         return found
 
@@ -102,11 +111,11 @@ def _weigh(inside: Bits, weights: Array) -> Array:
     """Each box's weight. A table for each byte gives the weight of any 8 rows at once."""
     if not weights.any():
         return np.zeros(len(inside))
-    if not weights[weights != weights.max()].any():  # all 0 or the same, so counting will do
-        counts = np.bitwise_count(inside & np.packbits(weights != 0)).sum(axis=1, dtype=np.int32)
-        return np.asarray(counts * weights.max())
     padded = np.zeros(8 * inside.shape[1])
     padded[: len(weights)] = weights
+    if np.ptp(given := weights[weights != 0]) == 0:  # so counting will do
+        both = inside.view(np.uint64) & np.packbits(padded != 0).view(np.uint64)
+        return np.asarray(np.bitwise_count(both).sum(axis=1, dtype=np.int32) * given[0])
     tables = padded.reshape(-1, 8) @ _BITS_OF_BYTES
     total = np.zeros(len(inside))
     for table, column in zip(tables, np.ascontiguousarray(inside.T), strict=True):

@@ -41,7 +41,7 @@ class Posterior(ABC):
 
     def some(self, x: Array, draws: Any) -> Array:
         found = in_parallel(
-            lambda rows: self.means(x[:, rows], draws), batches(x.shape[1], 8 * self.batch_rows)
+            lambda rows: self.means(x[:, rows], draws), batches(x.shape[1], 2 * self.batch_rows)
         )
         return np.concatenate(list(found), axis=1)
 

@@ -102,6 +102,11 @@ def require_aliases_hold(
             [(SUM, only(apart, cohort.design.f))], where=target.where
         )
         state = "is constant" if set(involved) == {at} else "follows from other terms"
+        if any(one.is_means for one in cohort.stack.inputs):
+            raise PositivityError(
+                f"`{regressors[at].term}` {state} in the {source.plural}, and its mean in `Means` "
+                "departs from that. Check its spelling and its value, or leave it out."
+            )
         raise PositivityError(
             f"`{regressors[at].term}` {state} in the {source.plural}, and "
             f"departs from that in {count(people, target.noun)}. Remove the term, or restrict the "
