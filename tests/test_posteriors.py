@@ -10,12 +10,11 @@ from scipy import stats
 import cfsql
 from benchmarks import populations
 from cfsql.analyses import drawn
-from cfsql.analyses.posterior import split_r_hat
+from cfsql.inference.pooling import split_r_hat
 from cfsql.nuisance import bart
 from cfsql.nuisance.bayes import BayesianRegression
 from cfsql.nuisance.posteriors import Posterior
 from tests.helpers import ROLES, assert_same, one, simulate
-from tests.reference import expit
 from tests.test_selection import (
     DATA,
     SURVEY,
@@ -26,7 +25,6 @@ from tests.test_selection import (
     Y,
     design_errors,
     pseudo_weights,
-    root,
     survey,
 )
 
@@ -54,17 +52,38 @@ def posteriors(monkeypatch):
     return found
 
 
-def contributions(estimator, treated, untreated, only_treated):
-    """Each row's weight, and draws x rows of its effect."""
+def effect_of(estimator, treated, untreated, only_treated, k):
+    """With each row counted k times. The predictions may be draws x rows."""
     imputed = np.where(A == 1, Y - untreated, treated - Y)
-    weights = {
-        "sate": S,
-        "wvd": S * pseudo_weights("valliant_dever", np.where(S, 1, A if only_treated else 1)),
-        "we1": S * pseudo_weights("elliott", np.where(S, 1, A if only_treated else 1)),
-    }.get(estimator, (1 - S) * W)
-    return weights * (
-        A if only_treated else 1
-    ), treated - untreated if estimator == "om" else imputed
+    weights = S if estimator in ("sate", "wvd", "we1") else (1 - S) * W
+    if method := {"wvd": "valliant_dever", "we1": "elliott"}.get(estimator):
+        weights = S * pseudo_weights(method, k * np.where(S, 1, A if only_treated else 1))
+    weights = k * weights * (A if only_treated else 1)
+    return (treated - untreated if estimator == "om" else imputed) @ weights / weights.sum()
+
+
+def rubins_error(estimator, treated, untreated, only_treated):
+    some = ((np.arange(drawn.COLUMNS) + 0.5) * len(treated) / drawn.COLUMNS).astype(int)
+
+    def working(arm, means, k):
+        own = k * S * (arm == A)
+        return X @ np.linalg.solve(X.T * own @ X, X.T @ (own * (Y - means[some].mean(axis=0))))
+
+    def versions(k):
+        each = [
+            np.vstack(
+                [means[some], means[some[0]] + working(arm, means, k) - working(arm, means, 1)]
+            )
+            for arm, means in [(1, treated), (0, untreated)]
+        ]
+        return effect_of(estimator, *each, only_treated, k)
+
+    steps = 1e-5 * np.eye(len(S))
+    z = np.array([versions(1 + h) - versions(1 - h) for h in steps]).T / 2e-5
+    *within, moving = (design_errors(own) ** 2 for own in z)
+    between = effect_of(estimator, treated, untreated, only_treated, 1.0).var(ddof=1)
+    factor = moving / (within[0] + ((z[-1] - z[0]) ** 2).sum())
+    return (factor * (np.mean(within) + (1 + 1 / len(treated)) * between)) ** 0.5
 
 
 @pytest.mark.local
@@ -81,20 +100,72 @@ def test_each_draw_and_rubins_rule(study, posteriors, model, population):
     result = opened(study, model=model).effect(1, estimator=estimators, population=population)
     treated, untreated = (own.means(X[:, 1:].T) for own in posteriors)
     for estimator in estimators:
-        weights, effects = contributions(estimator, treated, untreated, population == "treated")
-        values = effects @ weights / weights.sum()
+        arguments = (estimator, treated, untreated, population == "treated")
+        values = effect_of(*arguments, 1.0)
         np.testing.assert_allclose(differences(result, estimator), values, atol=2e-6)
-        some = ((np.arange(drawn.COLUMNS) + 0.5) * len(values) / drawn.COLUMNS).astype(int)
-        within = np.mean(
-            [
-                design_errors(weights * (effects[at] - values[at]) / weights.sum()) ** 2
-                for at in some
-            ]
-        )
         row = one(result, estimator=estimator, metric="difference")
         assert row["estimate"] == pytest.approx(values.mean(), abs=2e-6)
-        total = within + (1 + 1 / len(values)) * values.var(ddof=1)
-        assert row["std_error"] == pytest.approx(total**0.5, rel=1e-4)
+        assert row["std_error"] == pytest.approx(rubins_error(*arguments), rel=1e-4)
+
+
+@pytest.mark.parametrize("design", ["by site", "within sites", "survey", "none"])
+def test_clusters_count_as_they_do_in_the_sandwich(design):
+    rng, data = np.random.default_rng(0), simulate(3000, binary=False)
+    site = rng.integers(40, size=data.height)
+    shift, s = rng.normal(size=40)[site], data["s"].to_numpy()
+    data = data.with_columns(site=site, x1=pl.col("x1") + shift * (1 - s) * (design == "survey"))
+    data = data.with_columns(a=site % 2 if design == "by site" else pl.col("a"))
+    data = data.with_columns(y=pl.col("y") + shift * s + 2 * pl.col("a") * pl.col("x1"))
+    roles = {"trial": cfsql.Source(data.filter(s=1), cluster="site" if "site" in design else None)}
+    roles["target"] = cfsql.Source(data.filter(s=0), cluster="site" if design == "survey" else None)
+    found, wanted = (
+        opened(model=model, **roles)
+        .effect(1, estimator=own)
+        .to_polars()
+        .filter(metric="difference")
+        for model, own in [
+            (cfsql.Bayes(), ["om", "we1", "we2"]),
+            (cfsql.GLM(), ["om", "dr", "ipw"]),
+        ]
+    )
+    assert found["std_error"][0] == pytest.approx(wanted["std_error"][0], rel=0.1)
+    assert (
+        found["std_error"][1:]
+        .is_between(0.9 * wanted["std_error"].min(), 1.1 * wanted["std_error"].max())
+        .all()
+    )
+
+
+def test_arms_with_the_same_outcomes_have_their_own_draws():
+    counts = pl.DataFrame({"a": [0, 0, 1, 1], "y": [0, 1, 0, 1], "f": [70, 30, 70, 30]})
+    study = cfsql.Study(
+        counts,
+        outcome="y",
+        treatment="a",
+        covariates=[],
+        frequency="f",
+        outcome_model=cfsql.Bayes(),
+    )
+    row = one(study.effect(1, estimator="om"), metric="difference")
+    assert row["std_error"] == pytest.approx((2 * 0.21 / 100) ** 0.5, rel=0.1)
+
+
+def test_a_ratio_of_few_events_keeps_to_its_draws():
+    data = simulate().with_row_index()
+    events = data.filter(s=1, a=0)["index"][:3].implode()
+    data = data.with_columns(y=pl.when(a=0).then(pl.col("index").is_in(events)).otherwise("y"))
+    result = opened(data=data, model=cfsql.Bayes()).effect(1, estimator="om")
+    row, draws = one(result, metric="ratio"), result.draws.filter(metric="ratio")["value"]
+    width = draws.quantile(0.975) / draws.quantile(0.025)
+    assert np.log(row["conf_high"] / row["conf_low"]) == pytest.approx(np.log(width), rel=0.25)
+
+
+def test_only_the_outcomes_that_are_used_must_be_there():
+    gappy = SURVEY.with_columns(y=pl.when(a=1).then("y"))
+    study = opened(target=survey(gappy), missing="drop")
+    assert_same(study.ignorability(1), opened().ignorability(1))
+    with pytest.raises(cfsql.DataError, match="have no `y`"):
+        study.effect(1, estimator=["om", "pred"])
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -113,8 +184,8 @@ def test_we2_reweights_each_draw(posteriors):
     result = study.effect(1, estimator=["we1", "we2"], population="treated", interval="rubin")
     untreated, membership = dict.fromkeys(posteriors)
     chances, k = membership.means(X[:, 1:].T), np.where(S, 1, A)
-    odds = 1 / root("logit", k * S, k) - 1
-    weights = S * A * pseudo_weights("elliott", k) / odds * (1 / chances - 1)
+    odds = 1 / chances - 1
+    weights = S * A * pseudo_weights("elliott", k) * odds / stats.gmean(odds)
     wanted = (weights * (Y - untreated.means(X[:, 1:].T))).sum(axis=1) / weights.sum(axis=1)
     np.testing.assert_allclose(differences(result, "we2"), wanted, rtol=1e-6)
     assert differences(result, "we2").std() > differences(result, "we1").std()
@@ -192,20 +263,20 @@ def test_the_linear_posterior_is_students():
     assert stats.kstest((values - X[30] @ beta) / spread, stats.t(17).cdf).statistic < 0.01
 
 
-def test_a_skewed_logistic_posterior_matches_quadrature():
+@pytest.mark.parametrize("events", [0, 1, 3, 6])
+def test_a_skewed_logistic_posterior_matches_quadrature(events):
     x = stats.zscore(X[:40, 1])
-    y = (x + np.random.default_rng(0).logistic(size=40) > 2.5).astype(float)
-    a, b = (own.ravel() for own in np.meshgrid(*[np.linspace(-15, 15, 400)] * 2))
+    y = 1.0 * (stats.rankdata(x + np.random.default_rng(0).logistic(size=40)) > 40 - events)
+    a, b = (own.ravel() for own in np.meshgrid(*[np.linspace(-45, 15, 500)] * 2))
     eta = a[:, None] + b[:, None] * x
     density = np.exp(
         (y * eta - np.logaddexp(0, eta)).sum(axis=1) - (a / 10) ** 2 / 2 - (b / 2.5) ** 2 / 2
     )
     risks = BayesianRegression(x[None], y, np.ones(40), True, 20_000, 1, "").means(np.zeros((1, 1)))
-    mean = np.average(expit(a), weights=density)
-    assert risks.mean() == pytest.approx(mean, rel=0.03)
-    assert risks.var() == pytest.approx(
-        np.average((expit(a) - mean) ** 2, weights=density), rel=0.08
-    )
+    grid = np.unique(a)
+    below = np.cumsum(density.reshape(500, 500).sum(axis=0)) / density.sum()
+    found = (np.log(risks / (1 - risks)) <= grid + (grid[1] - grid[0]) / 2).mean(axis=0)
+    assert np.abs(found - below).max() < 0.02
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -136,9 +136,11 @@ class Answer:
         learned = [masses for masses in wanted if self._lacks_sandwich(masses)]
         if learned:
             names = " and ".join(dict.fromkeys(f"`{masses.estimator}`" for masses in learned))
+            has_bart = question.units and None in question.units.learned.values()
+            remedy = "or `we2`" if has_bart else "or give `bootstrap=`"
             question.notes.warn(
                 f"With a learner, {names} cannot have a valid analytic standard error, as the "
-                "learner's own error does not cancel. Use `dr`, or give `bootstrap=`."
+                f"learner's own error does not cancel. Use `dr`, {remedy}."
             )
         explained = set()
         for line, group in product(self.lines, question.groups):

@@ -39,6 +39,11 @@ def with_both_sources(specification: Specification, choices: Choices) -> Choices
             "`benchmark` compares a trial with an observational sample that has outcomes. With "
             "one source, give a published estimate as `against=`."
         )
+    if specification.selection != "odds":
+        raise SpecificationError(
+            f"`selection={specification.selection!r}` weights one source, and `benchmark` has two. "
+            "Use `selection='odds'`, or give `against=`."
+        )
     if choices.setting is not None:
         raise SpecificationError("`benchmark` shows every setting, so it takes no `setting`.")
     return replace(choices, setting="joint")

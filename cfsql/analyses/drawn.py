@@ -27,21 +27,25 @@ from cfsql.builder.nodes import (
     Total,
     add,
     apply,
+    both,
     combine,
     either,
     is_in,
+    negation,
     number,
     only,
     times,
 )
+from cfsql.data.cohort import is_present
 from cfsql.data.values import check_probability, log_odds
 from cfsql.engines.quantiles import distinct_knots, quantiles
-from cfsql.errors import DataError, SpecificationError
+from cfsql.errors import DataError, SpecificationError, count
 from cfsql.inference.masses import IMPUTING, Masses
-from cfsql.inference.variance import design_variance
 from cfsql.nuisance import learners
 from cfsql.nuisance.expansion import spline_columns
+from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.models import BART, GLM
+from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.sampling import posterior_of
 
@@ -57,8 +61,6 @@ class Outcome:
     posterior: Posterior
     features: tuple[Node, ...]
     columns: Sequence[Node]
-    # How much clusters in the source widen the posterior.
-    widening: float = 1
 
     @property
     def mean(self) -> Node:
@@ -81,16 +83,20 @@ class Draws:
         self._outcomes: dict[Masses, Outcome] = {}
         self._outcome, self._imputing = cache(self._sample), cache(self._imputing_masses)
 
-    def masses(self, estimator: str, arm: Arm, tilt: None = None, column: int = 0) -> Masses:
-        """With one of the draws that are columns as the outcome model."""
+    def masses(
+        self, estimator: str, arm: Arm, tilt: None = None, column: int = 0, moves: bool = False
+    ) -> Masses:
+        """With one of the draws that are columns as the outcome model. With `moves`, what is drawn
+        has slopes, as a fit does."""
         if estimator in IMPUTING:
-            masses = self._imputing(estimator, arm)
+            masses = self._imputing("we1" if moves and estimator == "we2" else estimator, arm)
         else:
             masses = self._question.masses(estimator, arm)
         if masses.file == "ipw" or masses.targeted:
             return masses
         outcome = self._outcome(arm, estimator == "pencomp")
-        masses = replace(masses, targeted=outcome.columns[column % len(outcome.columns)])
+        mu = outcome.columns[column % len(outcome.columns)]
+        masses = replace(masses, targeted=add([mu, self._working(outcome, arm)]) if moves else mu)
         self._outcomes[masses] = outcome
         return masses
 
@@ -119,9 +125,7 @@ class Draws:
                 self._cohort.rows, wanted, lambda x: posterior.some(x, some), len(some)
             )
         self._question.notes.add(*learners.scoring_notes(self._cohort, in_place=False))
-        outcome = Outcome(posterior, wanted, self._units.columns[key])
-        outcome.widening = self._widening(outcome, self._weighting.source(arm).where)
-        return outcome
+        return Outcome(posterior, wanted, self._units.columns[key])
 
     def _propensity(self, arm: Arm) -> list[Node]:
         cohort, score = self._cohort, Held(self._weighting.reach(arm))
@@ -130,25 +134,29 @@ class Draws:
         (knots,) = quantiles(cohort.rows, link, shares, cohort.design.f, rows, EVERYONE)
         return spline_columns(link, distinct_knots(knots))
 
-    def _widening(self, outcome: Outcome, rows: Node) -> float:
-        """The root of the mean residual's design effect. The model takes rows as independent."""
-        cohort, design = self._cohort, self._cohort.design
-        if not any(design.has("cluster", sample) for sample in self._question.setting.sources):
-            return 1
-        error = only(rows, combine("y - mu", y=self._question.outcome.node, mu=outcome.mean))
-        people, total, squares = (
-            cohort.rows.value(Total(times(design.f, own), EVERYONE)).item()
-            for own in (only(rows, ONE), error, times(error, error))
-        )
-        centred = only(rows, combine("error - mean", error=error, mean=number(total / people)))
-        (variance,) = design_variance(
-            cohort, [times(design.f, centred)], self._question.freedom
-        ).variance
-        effect = max(variance / max(squares - total**2 / people, 1e-300), 1)
-        self._question.notes.add(
-            "The posterior is widened by the design effect of the source's clusters."
-        )
-        return float(effect**0.5)
+    def _working(self, outcome: Outcome, arm: Arm) -> Node:
+        """0, with the slopes of a linear regression of the arm's residuals. It shows how each
+        source row moves the posterior."""
+        question, rows = self._question, self._weighting.source(arm)
+        size = self._cohort.people(question.setting.sources, arm).total()
+        error = combine("y - mu", y=question.outcome.node, mu=outcome.mean)
+        columns = (ONE, *outcome.features)
+        regression = Regression("gaussian", columns, error, self._cohort.design.f, rows.where)
+        task = Task("working", "the working model", error, rows, size, "gaussian")
+        fit = self._fitter.fitted(regression, task).own
+        return combine("a - b", a=fit, b=Held(fit))
+
+    def _require_seen(self, rows: Node) -> None:
+        """Dropping a target row would change the population, so `missing=` does not apply."""
+        stack, target = self._cohort.stack, self._weighting.target
+        for variable in (stack.outcome, self._cohort.treatment):
+            absent = only(both(rows, negation(is_present(variable))), self._cohort.design.f)
+            if people := self._cohort.rows.value(Total(absent, EVERYONE)).item():
+                raise DataError(
+                    "`pred` and `ignorability` use the outcomes that the target had, and "
+                    f"{count(people, target.noun)} have no `{variable.text}`. Use `om`, `dr` or "
+                    "`we1`, or restrict the target with `where=`."
+                )
 
     def _imputing_masses(self, estimator: str, arm: Arm) -> Masses:
         """Rows keep the outcomes that they had under the arm, and the model gives the others."""
@@ -160,6 +168,8 @@ class Draws:
                 f"`{estimator}` needs {weighting.source(treated).plural}, and there are none."
             )
         if estimator == "pred":
+            if arm is not None:
+                self._require_seen(weighting.target.where)
             t, rows = self._population(rows)
         else:
             t = only(rows, self._fitter.c)
@@ -169,8 +179,8 @@ class Draws:
             self._fitter.require_support(selection.model, selection.source, selection.target, size)
             method = "valliant_dever" if estimator == "wvd" else "elliott"
             source, target = selection.ratio(method, attrgetter("node"))
-            t = Held(only(rows, combine("t * target / source", t=t, target=target, source=source)))
-        if estimator == "we2":  # a node of its own, as its draws are not those of `we1`
+            t = only(rows, combine("t * target / source", t=t, target=target, source=source))
+        if estimator == "we2":  # the weights' own error is in its draws
             t = Held(t)
         if arm is None:
             took = cohort.having(sources) if estimator == "pred" else TRUE
@@ -248,7 +258,6 @@ class Draws:
                 plain, posterior = (fixed + self._sums(outcome, slope)) / total, outcome.posterior
             if outcome is None:
                 return Drawn(plain, plain, posterior.chains)
-            plain = plain.mean(axis=0) + outcome.widening * (plain - plain.mean(axis=0))
             variances = 1 if posterior.variances is None else posterior.variances[:, None]
             is_pooled = self._fitter.is_pooled(self._question.specification.outcome_model)
             rng = np.random.default_rng(
@@ -289,9 +298,8 @@ class Draws:
         membership = posterior_of(
             fitter, selection.model, task._replace(response=only(task.response, ONE)), features
         )
-        p = selection.membership(attrgetter("node"), selection.unweighted)
         own = outcome.features if outcome else ()
-        nodes = [masses.t, constant, slope, p, groups if groups.codes else ZERO, *features, *own]
+        nodes = [masses.t, constant, slope, groups if groups.codes else ZERO, *features, *own]
         size = self._question.specification.outcome_model.draws
         draws, (top, bottom) = (
             np.arange(size) % membership.size,
@@ -299,11 +307,12 @@ class Draws:
         )
         rows = self._cohort.having(self._question.setting.sources, self._weighting.target_arm)
         for chunk in self._units.chunks(self._cohort.rows, nodes, rows):
-            for some, chances in membership.each_batch(chunk[6 : 6 + len(features)]):
-                _, t, fixed, slopes, fitted, group = chunk[:6, some]
+            for some, chances in membership.each_batch(chunk[5 : 5 + len(features)]):
+                _, t, fixed, slopes, group = chunk[:5, some]
                 chances = chances[draws].astype(float).clip(1e-12, 1 - 1e-7)
-                change = (1 - chances) / chances * fitted / (1 - fitted)
-                means = outcome.posterior.means(chunk[6 + len(features) :, some]) if outcome else 0
+                links = np.log(chances / (1 - chances))
+                change = np.exp(links.mean(axis=0) - links)
+                means = outcome.posterior.means(chunk[5 + len(features) :, some]) if outcome else 0
                 inside = self._by_group(np.ones(len(t)), group).T
                 top += (change * (fixed + slopes * means)) @ inside
                 bottom += (change * t) @ inside

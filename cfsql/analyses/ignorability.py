@@ -37,10 +37,10 @@ def ignorability(
             "`ignorability` needs a study with a `treatment`. Use `benchmark`."
         )
     # The population is the target's rows in that arm.
-    specification = replace(specification, treated=under)
+    specification = replace(specification, treated=None)
     choices = replace(choices, estimators=["pred", "om"], setting="transport", population="treated")
     question = Question(specification, choices, Reading(takes_draws=True))
-    arm = question.arm(under)
+    arm, specification.treated = question.arm(under), under
     other = effects.reference_arm(question, [arm], versus)
     question.prepare([arm, other])
     if question.setting.targets == question.setting.sources:
@@ -50,7 +50,7 @@ def ignorability(
         sides = masses_of("pred", arm), masses_of("om", arm), masses_of("om", other)
         scale = "logit" if question.outcome.is_binary else "linear"
         observed, predicted, untreated = (Estimand(mean_of(own), scale) for own in sides)  # type: ignore[arg-type]
-        labels = {"under": question.arm_text(arm)}
+        labels = {"under": question.arm_text(arm), "population": "target in that arm"}
         found = [
             Line(labels | {"metric": "observed"}, observed, sides[:1]),
             Line(labels | {"metric": "predicted"}, predicted, sides[1:2]),

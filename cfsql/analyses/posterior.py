@@ -14,11 +14,12 @@ from cfsql.analyses import cautions
 from cfsql.analyses.answer import Answer, Line
 from cfsql.analyses.drawn import COLUMNS, Drawn, Draws
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import Array, Node
+from cfsql.builder.nodes import EVERYONE, Array, Node, Total, combine
 from cfsql.builder.slopes import compute
-from cfsql.errors import count
+from cfsql.errors import SpecificationError, count
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import Masses, mean_of
+from cfsql.inference.pooling import pool, split_r_hat
 from cfsql.nuisance.models import BART
 from cfsql.results import LABELS, Result
 
@@ -59,44 +60,45 @@ class Posterior(Result):
         return plots.draws(self.draws)
 
 
-def split_r_hat(values: Array, chains: int) -> float:
-    length = len(values) // chains // 2
-    halves = (
-        values[: len(values) // chains * chains]
-        .reshape(chains, -1)[:, : 2 * length]
-        .reshape(-1, length)
-    )
-    within = halves.var(axis=1, ddof=1).mean()
-    return (
-        float(np.sqrt(1 - 1 / length + halves.mean(axis=1).var(ddof=1) / within))
-        if within > 0
-        else 1.0
-    )
-
-
 class PosteriorAnswer(Answer):
     def __init__(self, question: Question, lines_of: Callable[[MassesOf], list[Line]]) -> None:
         """`lines_of` gives the lines, from a function like `Question.masses`."""
+        if clash := {"chain", "draw", "value"} & set(question.choices.by):
+            raise SpecificationError(f"`by` cannot be `{min(clash)}` here. Write `({min(clash)})`.")
         self._draws = Draws(question)
         self._copies = [lines_of(partial(self._draws.masses, column=at)) for at in range(COLUMNS)]
-        # For each estimand that has draws: the mean design variance, and the number of chains.
+        self._moving = lines_of(partial(self._draws.masses, moves=True))
+        # For each estimand that has draws, the variance that they leave out.
         self.design_variances: dict[Estimand, Array] = {}
         self._rules: dict[Estimand, str] = {}
         self._chains = 1
-        others = [line.estimand for lines in self._copies[1:] for line in lines]
+        others = [line.estimand for lines in [*self._copies[1:], self._moving] for line in lines]
         super().__init__(question, self._copies[0], others)
 
     def _rule(self, line: Line) -> tuple[str, bool]:
         rule = self._rules.get(line.estimand, "sandwich")
         return rule, rule == "percentile"
 
+    def _usual_rule(self, line: Line) -> str:
+        """The talk's percentiles hold only in its case: an effect on independent treated rows."""
+        design = self.question.cohort.design
+        is_plain = not any(design.has("cluster", sample) for sample in design.samples)
+        is_effect = line.masses[1:] and self.question.setting.population == "treated"
+        return (
+            "percentile"
+            if line.masses[0].estimator == "we2" and is_effect and is_plain
+            else "rubin"
+        )
+
     def _resample(self, others: Sequence[Estimand]) -> dict[Estimand, Array]:
         question, found = self.question, {}
         lines = {
             at: line for at, line in enumerate(self.lines) if self._draws.is_drawn(line.masses[0])
         }
-        copies = dict.fromkeys(own[at].estimand for own in self._copies for at in lines)
-        estimates = self.estimation.estimates(list(copies), question.freedom)
+        versions = {at: [own[at].estimand for own in [*self._copies, self._moving]] for at in lines}
+        wanted = dict.fromkeys(estimand for own in versions.values() for estimand in own)
+        estimates = self.estimation.estimates(list(wanted), question.freedom)
+        moved = self._moved([(own[0], own[-1]) for own in versions.values()])
         arms = {mean_of(masses): self._draws.of(masses) for masses in self._masses}
         fixed = {
             node: question.cohort.rows.value(node)[None]
@@ -105,49 +107,48 @@ class PosteriorAnswer(Answer):
         }
         drawn = {node: own for node, own in arms.items() if own is not None}
         self._chains = max((own.chains for own in drawn.values()), default=1)
+        means = [
+            fixed | {node: own.plain.mean(axis=0, keepdims=True) for node, own in drawn.items()},
+            fixed | {node: own.plain for node, own in drawn.items()},
+            fixed | {node: own.predictive for node, own in drawn.items()},
+        ]
         for at, line in lines.items():
-            # The draws of one arm's mean lack the spread of the outcomes that were seen.
-            usual = (
-                "percentile" if line.masses[0].estimator == "we2" and line.masses[1:] else "rubin"
-            )
-            self._rules[line.estimand] = rule = question.choices.interval or usual
-            errors = np.full((COLUMNS, len(question.cohort.groups.parts)), np.nan)
-            for copy, group in product(range(COLUMNS), question.groups):
-                errors[copy, group] = estimates[self._copies[copy][at].estimand, group].error
-            self.design_variances[line.estimand] = (errors**2).mean(axis=0)
-            found[line.estimand] = self._combine(line.estimand, rule, fixed, drawn)
+            estimand, rule = line.estimand, question.choices.interval or self._usual_rule(line)
+            (value,), plain, predictive = (compute(estimand.node, own) for own in means)
+            # With nothing imputed, there are no draws to take percentiles of.
+            self._rules[estimand] = rule = "rubin" if len(plain) == 1 else rule
+            found[estimand] = draws = plain if rule == "rubin" else predictive
+            self.design_variances[estimand] = np.full(len(value), np.nan)
+            for group in question.groups:
+                each = [estimates[own, group] for own in versions[at]]
+                pooled = pool(
+                    value[group],
+                    plain[:, group],
+                    draws[:, group],
+                    each,
+                    moved.get((estimand, group), 0),
+                    estimand.scale,
+                )
+                self.design_variances[estimand][group] = pooled.beside_draws
+                error = pooled.of_draws if rule == "percentile" else pooled.total
+                self._estimates[estimand, group] = each[-1]._replace(
+                    value=pooled.value, error=error**0.5
+                )
         self._note_chains(drawn)
         return found
 
-    def _combine(
-        self, estimand: Estimand, rule: str, fixed: dict[Node, Array], drawn: dict[Node, Drawn]
-    ) -> Array:
-        """Sets the estimate and its error, and gives the draws. A ratio is of the arms' means."""
-        value = compute(
-            estimand.node,
-            fixed | {n: own.plain.mean(axis=0, keepdims=True) for n, own in drawn.items()},
-        )[0]
-        plain = compute(estimand.node, fixed | {n: own.plain for n, own in drawn.items()})
-        predictive = compute(estimand.node, fixed | {n: own.predictive for n, own in drawn.items()})
-        draws = plain if rule == "rubin" else predictive
-        between = draws.var(axis=0, ddof=1) if len(draws) > 1 else 0 * value
-        within = self.design_variances[estimand] + (draws - plain).var(axis=0)
-        # With nothing imputed, there are no draws to take percentiles of.
-        if rule == "percentile" and len(draws) == 1:
-            self._rules[estimand] = rule = "rubin"
-        variance = between if rule == "percentile" else within + (1 + 1 / len(draws)) * between
-        for group in self.question.groups:
-            old = self._estimates[estimand, group]
-            own = value[group] if np.isfinite(value[group]) and not np.isnan(old.value) else np.nan
-            freedom = (
-                old.degrees_of_freedom * max((variance[group] / within[group]) ** 2, 1)
-                if within[group] > 0
-                else np.inf
-            )
-            self._estimates[estimand, group] = old._replace(
-                value=own, error=variance[group] ** 0.5 + 0 * own, degrees_of_freedom=freedom
-            )
-        return draws
+    def _moved(
+        self, pairs: Sequence[tuple[Estimand, Estimand]]
+    ) -> dict[tuple[Estimand, int], float]:
+        """The variance that the drawn models add, by a sandwich that takes rows as independent."""
+        cohort, influence, totals = self.question.cohort, self.estimation.influence_values, {}
+        for still, moving in (pair for pair in pairs if pair[0] != pair[1]):
+            for group in influence(still).keys() & influence(moving).keys():
+                gap = combine("a - b", a=influence(moving)[group], b=influence(still)[group])
+                squares = combine("z * z / f", z=gap, f=cohort.design.f)
+                totals[still, group] = Total(squares, EVERYONE)
+        cohort.rows.settle(list(totals.values()))
+        return {key: cohort.rows.value(total).item() for key, total in totals.items()}
 
     def _note_chains(self, drawn: dict[Node, Drawn]) -> None:
         question, notes = self.question, self.question.notes

@@ -212,7 +212,10 @@ class Question:
         cohort, setting, target = self.cohort, self.setting, self.weighting.target
         wanted = cohort.people(setting.targets, self.weighting.target_arm)
         if not wanted:
-            raise DataError(f"There are 0 {target.noun}s. Check `treated=`, or the population.")
+            level = f"`{cohort.treatment.text}` = {self.arm_text(self.weighting.target_arm)}"
+            raise DataError(
+                f"There are 0 {target.noun}s, with {level}. Check that level, or the population."
+            )
         self.groups = sorted(wanted)
         is_factual = self._naive_ignores_arm and self.choices.estimators == ["naive"]
         for arm in [None] if is_factual else self.arms:

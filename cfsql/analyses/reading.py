@@ -18,7 +18,6 @@ from cfsql.data.stack import Side, Stack
 from cfsql.data.terms import Part, Term, columns_of, parts_of
 from cfsql.data.variables import Factor, Variable
 from cfsql.engines.base import NUMBERS
-from cfsql.errors import DataError
 from cfsql.inference.masses import OF_DRAWS
 from cfsql.inference.setting import Setting
 from cfsql.nuisance.basis import variable_of
@@ -137,7 +136,7 @@ class Columns:
             [text for texts in own for text in texts], reading.side, self.is_numbered, has_outcome
         )
         self.by = [stack.catalog.factor(text) for text in choices.by]
-        self.needs = self._find_needs("pred" in choices.estimators and stack.treatment is not None)
+        self.needs = self._find_needs()
         for name in columns_of(stack.catalog.names, reading.conditions):
             if stack.catalog.own_kind(name) in NUMBERS:  # for a risk table's usual values
                 stack.catalog.number(name)
@@ -161,7 +160,7 @@ class Columns:
                 models.append((model, setting.samples if adjusts else own))
         return models
 
-    def _find_needs(self, keeps_outcomes: bool) -> Needs:
+    def _find_needs(self) -> Needs:
         """The same for all the estimators, so that they analyse the same rows."""
         stack, setting, reading = self._specification.stack, self._setting, self._reading
         needs = Needs()
@@ -170,17 +169,6 @@ class Columns:
         if stack.treatment:
             treated = setting.targets if setting.population == "treated" else ()
             needs.add(stack.treatment, setting.sources + treated)
-        for variable in (stack.outcome, stack.treatment) if keeps_outcomes else ():
-            assert variable
-            if not all(
-                stack.samples[s] in variable.trees and stack.has_any(variable, s)
-                for s in setting.targets
-            ):
-                raise DataError(
-                    f"`pred` and `ignorability` use the outcomes that the target had, and its rows "
-                    f"have no `{variable.text}`. Without that, use `om`, `dr` or `we1`."
-                )
-            needs.add(variable, setting.targets)
         for score in reading.scores.values():
             score.add_needs(stack, needs, setting.samples)
         own = set(parts_of(self._specification.covariates))

@@ -8,6 +8,7 @@ from cfsql.analyses.question import Arm, Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.data.stack import Side
+from cfsql.inference.selection import OF_POPULATIONS
 from cfsql.nuisance.models import Known
 
 
@@ -30,6 +31,10 @@ def _require_support(question: Question, arm: Arm) -> None:
         return
     if len(question.setting.samples) == 1 and all(isinstance(m.given, Known) for m in models):
         weighting.r(arm)
+    if weighting.method != "odds" and len(question.setting.samples) > 1:
+        selection = weighting.between_samples(f"`selection={weighting.method!r}`")
+        if weighting.method in OF_POPULATIONS:
+            selection.require_population(f"`{weighting.method}`")
     if not question.reading.is_diagnostic and not weighting.fitter.is_pooled(outcome_model):
         models = [*models, outcome_model]
     size = question.cohort.people(question.setting.sources, arm).total()

@@ -33,8 +33,9 @@ from cfsql.nuisance.moments import on_masses
 from cfsql.nuisance.support import Group
 
 METHODS = ("odds", "valliant_dever", "elliott", "chen_li_wu", "calibration", "matching")
-# These keep the size of the survey weights.
-OF_RAW_WEIGHTS = ("valliant_dever", "elliott", "chen_li_wu")
+# These need weights that add up to the population, and these keep the size of the weights.
+OF_POPULATIONS = ("valliant_dever", "chen_li_wu")
+OF_RAW_WEIGHTS = (*OF_POPULATIONS, "elliott")
 MOST_MATCHED_GROUPS = 100
 
 Read = Callable[[Prediction], Node]
@@ -106,7 +107,7 @@ class Selection:
 
     def ratio(self, method: str, read: Read) -> Ratio:
         is_known = isinstance(self.model.given, Known)
-        if method in ("valliant_dever", "chen_li_wu"):
+        if method in OF_POPULATIONS:
             self.require_population(f"`{method}`")
             if method == "valliant_dever" or is_known:
                 return Ratio(self.membership(read, self._raw), ONE)

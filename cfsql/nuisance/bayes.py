@@ -13,6 +13,8 @@ from cfsql.nuisance.posteriors import ALL, Posterior, batches
 _PRIOR_SDS = (10.0, 2.5)
 # With so many of the rarer class for each coefficient, the posterior is as good as normal.
 _NORMAL_FROM = 100
+# With fewer than this in all, it is so skewed that draws need many more moves.
+_SKEWED_BELOW = 5
 _MOVES, _LEAPS, _STEP = 6, 3, 0.45
 _VALUES_AT_ONCE = 2**20
 
@@ -84,16 +86,23 @@ def _logistic(z: Array, y: Array, f: Array, draws: int, rng: np.random.Generator
         value = np.log(odds) @ f - eta @ (f * y) + (beta * beta).sum(axis=1) / 2
         return value, ((1 - 1 / odds - y) @ (x * f).T + beta) @ root.T
 
-    if min(f @ y, f @ (1 - y)) < _NORMAL_FROM * len(x):
+    if (rarer := min(f @ y, f @ (1 - y))) < _NORMAL_FROM * len(x):
         for some in batches(draws, max(_VALUES_AT_ONCE // len(y), 1)):
-            places[some] = _moved(places[some], energy, rng)
+            places[some] = _moved(
+                places[some], energy, _MOVES * (1 if rarer >= _SKEWED_BELOW else 8), rng
+            )
     found: Array = (mode + places @ root) * scales
     return found
 
 
-def _moved(places: Array, energy: Any, rng: np.random.Generator) -> Array:
+def _moved(places: Array, energy: Any, moves: int, rng: np.random.Generator) -> Array:
+    (least,), _ = energy(0 * places[:1])
     value, gradient = energy(places)
-    for _ in range(_MOVES):
+    # A start that is far up a steep side would never leave it.
+    while (steep := value - least > (places**2).sum(axis=1) / 2 + 3).any():
+        places[steep] *= 0.7
+        value[steep], gradient[steep] = energy(places[steep])
+    for _ in range(moves):
         step = _STEP * rng.uniform(0.5, 1.5, (len(places), 1)) * min(1, 2 / places.shape[1] ** 0.25)
         start = speed = rng.normal(size=places.shape)
         there, slope = places, gradient

@@ -63,7 +63,7 @@ class Boxes(Posterior):
             places[:-1][span] = (2 * at + self._is_above[span]) * (size + 1) + counts
         np.invert(sets[:, 0], out=sets[:, 1])
         flat = sets.reshape(-1, sets.shape[-1])
-        inside = flat.take(places[self._first], axis=0)
+        inside: NDArray[np.uint64] = flat.take(places[self._first], axis=0)
         for boxes, sides in self._further:
             inside[boxes] &= flat.take(places[sides], axis=0)
         return inside.view(np.uint8)

@@ -175,11 +175,18 @@ class Fitter:
         return self.memory.fits[regression]
 
     def _regress(
-        self, regressors: list[Regressor], wanted: list[Regressor], task: Task, target: Group | None
+        self,
+        regressors: list[Regressor],
+        wanted: list[Regressor],
+        task: Task,
+        target: Group | None,
+        offset: Node = ZERO,
     ) -> Prediction:
         columns = tuple(regressor.node for regressor in regressors)
         weight = task.weight or self.c
-        regression = Regression(task.family, columns, task.response, weight, task.rows.where)
+        regression = Regression(
+            task.family, columns, task.response, weight, task.rows.where, offset
+        )
         fitted = self.fitted(regression, task)
         solution = fitted.solution
         if target is not None:
@@ -195,7 +202,7 @@ class Fitter:
         return Prediction(node, fitted.limit(), tuple(regressor.term for regressor in suspects))
 
     def _sampled(self, model: Model, task: Task) -> Prediction:
-        """A chance by BART, whose intercept is then fitted on all the rows with their weights."""
+        """A chance by BART, as the offset of a regression on all the rows with their weights."""
         if model.option == "outcome_model":
             raise SpecificationError(
                 "As `outcome_model`, BART serves `mean`, `effect` and `ignorability`, by the "
@@ -203,7 +210,8 @@ class Fitter:
             )
         assert self.units
         cohort, units = self.cohort, self.units
-        features = tuple(regressor.node for regressor in self.regressors(model)[1:])
+        regressors = self.regressors(model)
+        features = tuple(regressor.node for regressor in regressors[1:])
         posterior = sampling.posterior_of(self, model, task, features)
         assert isinstance(posterior, Boxes)
         if (key := (posterior, cohort.rows.where)) not in units.columns:
@@ -212,11 +220,7 @@ class Fitter:
         (column,) = units.columns[key]
         self.notes.add(*learners.scoring_notes(cohort, in_place=False))
         link = log_odds(column, check_probability(cohort, column, TRUE, "BART", "a probability"))
-        weight = task.weight or self.c
-        node = self.fitted(
-            Regression("binomial", (ONE,), task.response, weight, task.rows.where, link), task
-        ).own
-        return Prediction(node, node, ("BART",))
+        return self._regress(regressors, regressors, task, None, link)
 
     def _learned(
         self, model: Model, task: Task, target: Group | None, arm: int | None

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from cfsql import progress
 from cfsql.builder.nodes import ONE, Array, Node, beneath
+from cfsql.data.units import ROW
+from cfsql.engines.rows import MIN
 from cfsql.nuisance import bart, learners
 from cfsql.nuisance.bayes import BayesianRegression
 from cfsql.nuisance.models import BART, Bayes, Model
@@ -23,10 +25,19 @@ if TYPE_CHECKING:
 MOST_OF_A_CLASS = 5_000
 
 
-def seed_of(fitter: Fitter, y: Array) -> int:
-    """Each arm has its own, which its label and the order of the rows do not change."""
+def seed_of(fitter: Fitter, y: Array, first: Array) -> int:
+    """Each arm has its own, which neither the order of the rows nor another sample changes.
+
+    `first` has the number and the sample of the first row. Its place tells like arms apart.
+    """
+    cohort = fitter.cohort
+    ((start,),) = cohort.rows.aggregate([(MIN, ROW)], where=cohort.having([int(first[1])]))
     mixed = np.random.SeedSequence(
-        [fitter.cohort.stack.roles.seed % 2**63, zlib.crc32(y.astype(np.float32).tobytes())]
+        [
+            cohort.stack.roles.seed % 2**63,
+            int(first[0] - start),
+            zlib.crc32(y.astype(np.float32).tobytes()),
+        ]
     )
     return int(mixed.generate_state(1)[0])
 
@@ -45,9 +56,11 @@ def posterior_of(fitter: Fitter, model: Model, task: Task, features: tuple[Node,
     fitter.notes.add(*learners.leaving_notes(cohort, type(given).__name__, where))
     if key not in fitter.memory.posteriors:
         progress.step(f"sampling {task.description}")
-        rows = fitter.units.pull(cohort.rows, [task.response, weight, *features], where)
-        y, weights, x = rows[0], rows[1], rows[2:]
-        seed, is_binary = seed_of(fitter, y), task.family == "binomial"
+        rows = fitter.units.pull(
+            cohort.rows, [task.response, weight, ROW, design.sample, *features], where
+        )
+        y, weights, x = rows[0], rows[1], rows[4:]
+        seed, is_binary = seed_of(fitter, y, rows[2:4, 0]), task.family == "binomial"
         if isinstance(given, BART):
             drawn = _copies(weights) if is_outcome else _of_each_class(y, weights, seed)
             found: Posterior = bart.posterior(
