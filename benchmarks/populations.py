@@ -80,8 +80,8 @@ def bayes():
 
 
 def bart():
-    """Half the default's iterations, in one chain."""
-    model = cfsql.BART(draws=500, burn_in=250, chains=1)
+    """Smaller than the default, for time."""
+    model = cfsql.BART(draws=500, burn_in=250, chains=1, trees=50)
     return {"outcome_model": model, "selection_model": model}
 
 
@@ -146,13 +146,13 @@ def scenarios(runs, models, path):
 
 
 def talk(runs):
-    """The talk's 12 scenarios, with Bayesian regression. One run in 4."""
-    return scenarios(max(runs // 4, 1), bayes(), "docs/images/trial-to-population-bayes.png")
+    """The talk's 12 scenarios, with Bayesian regression. One run in 5."""
+    return scenarios(max(runs // 5, 1), bayes(), "docs/images/trial-to-population-bayes.png")
 
 
 def talk_bart(runs):
-    """The same with BART, and one run in 125."""
-    return scenarios(max(runs // 125, 1), bart(), "docs/images/trial-to-population-bart.png")
+    """The same with BART, and one run in 50."""
+    return scenarios(max(runs // 50, 1), bart(), "docs/images/trial-to-population-bart.png")
 
 
 def beyond(runs):

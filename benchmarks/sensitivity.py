@@ -98,7 +98,9 @@ def benchmark_run(rng, confounding):
 
 def benchmarks(runs):
     """How often each test finds a difference, in percent; and the spread of each estimate."""
-    rows = [benchmark_run(rng, confounding) for confounding in (0, 0.4) for rng in generators(runs)]
+    rows = [
+        benchmark_run(rng, confounding) for confounding in (0.0, 0.4) for rng in generators(runs)
+    ]
     groups = pl.DataFrame(rows).group_by("confounding", maintain_order=True)
     return groups.agg(pl.col(pl.Boolean).mean() * 100, pl.col("^SD.*$").std())
 

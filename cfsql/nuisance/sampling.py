@@ -25,21 +25,17 @@ if TYPE_CHECKING:
 MOST_OF_A_CLASS = 5_000
 
 
-def seed_of(fitter: Fitter, y: Array, first: Array) -> int:
+def seed_of(fitter: Fitter, y: Array, first: Array | None) -> int:
     """Each arm has its own, which neither the order of the rows nor another sample changes.
 
-    `first` has the number and the sample of the first row. Its place tells like arms apart.
+    `first` has the number and the sample of an arm's first row. Its place tells like arms apart.
     """
-    cohort = fitter.cohort
-    ((start,),) = cohort.rows.aggregate([(MIN, ROW)], where=cohort.having([int(first[1])]))
-    mixed = np.random.SeedSequence(
-        [
-            cohort.stack.roles.seed % 2**63,
-            int(first[0] - start),
-            zlib.crc32(y.astype(np.float32).tobytes()),
-        ]
-    )
-    return int(mixed.generate_state(1)[0])
+    cohort, place = fitter.cohort, 0
+    if first is not None:
+        ((start,),) = cohort.rows.aggregate([(MIN, ROW)], where=cohort.having([int(first[1])]))
+        place = int(first[0] - start)
+    parts = [cohort.stack.roles.seed % 2**63, place, zlib.crc32(y.astype(np.float32).tobytes())]
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
 def posterior_of(fitter: Fitter, model: Model, task: Task, features: tuple[Node, ...]) -> Posterior:
@@ -60,7 +56,10 @@ def posterior_of(fitter: Fitter, model: Model, task: Task, features: tuple[Node,
             cohort.rows, [task.response, weight, ROW, design.sample, *features], where
         )
         y, weights, x = rows[0], rows[1], rows[4:]
-        seed, is_binary = seed_of(fitter, y, rows[2:4, 0]), task.family == "binomial"
+        seed, is_binary = (
+            seed_of(fitter, y, rows[2:4, 0] if is_outcome else None),
+            task.family == "binomial",
+        )
         if isinstance(given, BART):
             drawn = _copies(weights) if is_outcome else _of_each_class(y, weights, seed)
             found: Posterior = bart.posterior(
