@@ -164,7 +164,7 @@ def test_only_the_outcomes_that_are_used_must_be_there():
     gappy = SURVEY.with_columns(y=pl.when(a=1).then("y"))
     study = opened(target=survey(gappy), missing="drop")
     assert_same(study.ignorability(1), opened().ignorability(1))
-    with pytest.raises(cfsql.DataError, match="have no `y`"):
+    with pytest.raises(cfsql.DataError, match="`y` is missing"):
         study.effect(1, estimator=["om", "pred"])
 
 
@@ -357,7 +357,7 @@ def test_a_planted_shift_is_found_and_removed(shifts, share):
 @pytest.mark.parametrize(
     ("roles", "options", "cause"),
     [
-        ({"target": survey(SURVEY.drop("y"))}, {"estimator": "pred"}, "have no `y`"),
+        ({"target": survey(SURVEY.drop("y"))}, {"estimator": "pred"}, "`y` is missing"),
         ({"target": SURVEY}, {"estimator": "wvd"}, "survey `weights`"),
         (
             {"target": survey(weights="w / 50")},

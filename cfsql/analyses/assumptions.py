@@ -9,7 +9,8 @@ from cfsql.inference.setting import Setting
 _MODELS = {
     "om": "the outcome model is right",
     "ipw": "the models of the weights are right",
-    **dict.fromkeys(["sate", "pred"], "the outcome model is right"),
+    "sate": "the outcome model is right",
+    "pred": "the outcome model is right for the target's rows, whichever arm they took",
     **dict.fromkeys(["wvd", "we1", "we2"], "the outcome model and the selection model are right"),
     "dr": "the outcome model or the models of the weights are right",
 }

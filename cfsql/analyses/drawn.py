@@ -4,20 +4,18 @@ Each one's masses are linear in the model's mean. So all the draws of an estimat
 sum for each draw, and only a few draws need ever be columns, for the design variance.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from operator import attrgetter
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cfsql import progress
+from cfsql.analyses.imputing import imputing
 from cfsql.analyses.question import Arm, Question
 from cfsql.builder.nodes import (
     EVERYONE,
-    FALSE,
     ONE,
     TRUE,
     ZERO,
@@ -26,20 +24,14 @@ from cfsql.builder.nodes import (
     Node,
     Total,
     add,
-    apply,
-    both,
     combine,
-    either,
-    is_in,
-    negation,
     number,
     only,
     times,
 )
-from cfsql.data.cohort import is_present
 from cfsql.data.values import check_probability, log_odds
 from cfsql.engines.quantiles import distinct_knots, quantiles
-from cfsql.errors import DataError, SpecificationError, count
+from cfsql.errors import SpecificationError
 from cfsql.inference.masses import IMPUTING, Masses
 from cfsql.nuisance import learners
 from cfsql.nuisance.expansion import spline_columns
@@ -81,7 +73,7 @@ class Draws:
         self._question, self._units, self._cohort = question, question.units, question.cohort
         self._weighting, self._fitter = question.weighting, question.weighting.fitter
         self._outcomes: dict[Masses, Outcome] = {}
-        self._outcome, self._imputing = cache(self._sample), cache(self._imputing_masses)
+        self._outcome, self._imputing = cache(self._sample), cache(partial(imputing, question))
 
     def masses(
         self, estimator: str, arm: Arm, tilt: None = None, column: int = 0, moves: bool = False
@@ -145,93 +137,6 @@ class Draws:
         task = Task("working", "the working model", error, rows, size, "gaussian")
         fit = self._fitter.fitted(regression, task).own
         return combine("a - b", a=fit, b=Held(fit))
-
-    def _require_seen(self, rows: Node) -> None:
-        """Dropping a target row would change the population, so `missing=` does not apply."""
-        stack, target = self._cohort.stack, self._weighting.target
-        for variable in (stack.outcome, self._cohort.treatment):
-            absent = only(both(rows, negation(is_present(variable))), self._cohort.design.f)
-            if people := self._cohort.rows.value(Total(absent, EVERYONE)).item():
-                raise DataError(
-                    "`pred` and `ignorability` use the outcomes that the target had, and "
-                    f"{count(people, target.noun)} have no `{variable.text}`. Use `om`, `dr` or "
-                    "`we1`, or restrict the target with `where=`."
-                )
-
-    def _imputing_masses(self, estimator: str, arm: Arm) -> Masses:
-        """Rows keep the outcomes that they had under the arm, and the model gives the others."""
-        question, cohort, weighting = self._question, self._cohort, self._weighting
-        sources, treated = question.setting.sources, weighting.target_arm
-        rows = cohort.having(sources, treated)
-        if not cohort.people(sources, treated):
-            raise DataError(
-                f"`{estimator}` needs {weighting.source(treated).plural}, and there are none."
-            )
-        if estimator == "pred":
-            if arm is not None:
-                self._require_seen(weighting.target.where)
-            t, rows = self._population(rows)
-        else:
-            t = only(rows, self._fitter.c)
-        if estimator not in ("sate", "pred"):
-            selection = weighting.between_samples(f"`{estimator}`")
-            size = cohort.people(sources).total()
-            self._fitter.require_support(selection.model, selection.source, selection.target, size)
-            method = "valliant_dever" if estimator == "wvd" else "elliott"
-            source, target = selection.ratio(method, attrgetter("node"))
-            t = only(rows, combine("t * target / source", t=t, target=target, source=source))
-        if estimator == "we2":  # the weights' own error is in its draws
-            t = Held(t)
-        if arm is None:
-            took = cohort.having(sources) if estimator == "pred" else TRUE
-        else:
-            took = (
-                is_in(cohort.treatment.node, [arm])
-                if treated is None
-                else TRUE
-                if arm == treated
-                else FALSE
-            )
-        people = cohort.people(sources)
-        people += (
-            cohort.people(set(question.setting.targets) - set(sources), treated)
-            if estimator != "sate"
-            else Counter()
-        )
-        source = weighting.source(arm).where
-        shared = (
-            cohort.design.f,
-            cohort.groups,
-            question.expectations(arm),
-            people,
-            cohort.people(sources, arm),
-        )
-        return Masses(estimator, t, only(took, t), t, source, *shared)
-
-    def _population(self, source_rows: Node) -> tuple[Node, Node]:
-        question, cohort, weighting = self._question, self._cohort, self._weighting
-        if not question.choices.finite_population:
-            return weighting.t, weighting.target.where
-        selection = weighting.between_samples("`finite_population`")
-        replace(selection, source=selection.source._replace(where=source_rows)).require_population(
-            "`finite_population`"
-        )
-        f, target = cohort.design.f, weighting.target.where
-        sizes: dict[str, Node] = {
-            n: Held(Total(only(own, f), cohort.groups))
-            for n, own in [("sources", source_rows), ("targets", target)]
-        }
-        sizes["targets"] = combine("CASE WHEN n > 0 THEN n ELSE 1 END", n=sizes["targets"])
-        t = apply(
-            "weights/finite",
-            "t",
-            in_source=source_rows,
-            in_target=target,
-            f=f,
-            w=cohort.design.w,
-            **sizes,
-        )
-        return t, either(source_rows, target)
 
     def of(self, masses: Masses) -> Drawn | None:
         """None if the estimate is the same in every draw."""
