@@ -338,7 +338,10 @@ def test_a_date_has_its_spread(study):
 def test_a_term_that_is_constant_in_the_target_is_still_compared():
     data = simulate().with_columns(z=pl.col("s") * (pl.col("sex") == "F"))
     result = cfsql.Study(data, **STACKED).balance(terms=["z", "2 * s"])
-    assert one(result, term="z", metric="smd", estimator="ipw", under="1")["estimate"] > 0.5
+    assert (
+        one(result, term="z", metric="smd", estimator="ipw", under="1", versus="target")["estimate"]
+        > 0.5
+    )
     assert "no spread" in " ".join(result.notes)
 
 

@@ -124,7 +124,7 @@ class Question:
                 if isinstance(model.given, Cells):
                     fitter.factors(model)
             self.units = fitter.units = specification.units(
-                self.cohort, self.variables, self.reading.held_out
+                self.cohort, self.variables, self.reading.held_out * columns.has_folds
             )
         self.scores = {name: self._scored(score) for name, score in self.reading.scores.items()}
         self._conditions.scores = {

@@ -121,11 +121,14 @@ class Columns:
         for option, texts in read.items():
             for text in texts:
                 specification.require_baseline(text, option)
+        self.has_folds = reading.needs_numbers or any(
+            isinstance(model.given, Learner) for model, _ in self.models
+        )
         self.is_numbered = (
-            reading.needs_numbers
+            self.has_folds
             or bool(choices.bootstrap)
             or any(score.is_attached for score in reading.scores.values())
-            or any(isinstance(model.given, Learner | BART) for model, _ in self.models)
+            or any(isinstance(model.given, BART) for model, _ in self.models)
             or specification.selection == "matching"
             or uses_draws(specification, choices, reading)
         )

@@ -42,7 +42,7 @@ DRAW = Column("draw")
 
 _PERSON, _PLACE = Column("person"), Column("place")
 _MODULUS = 2**31 - 1
-_CHUNK_VALUES = 2**23
+_CHUNK_VALUES = 2**22
 
 # Takes a matrix of columns x rows, and gives a value for each row.
 Scorer = Callable[[Array], Array]
@@ -58,6 +58,7 @@ class Units:
     """A unit is a cluster or else a row. Folds also keep the rows of one `id` together."""
 
     def __init__(self, cohort: Cohort, variables: Sequence[Variable], held_out: int) -> None:
+        """With a `held_out` of 0 there are no folds, which saves a sort."""
         self.engine, self._design = cohort.stack.engine, cohort.design
         self._followers: list[Rows] = []
         self._tables: list[str] = []
@@ -105,14 +106,13 @@ class Units:
         seed = stack.roles.seed
         # Rows that are alike lie side by side, so dealing them out in turn would leak outcomes.
         place = numbering.rank(["s", expression(_hash(_PERSON, seed, 0), dialect), _PERSON.name])
-        query = numbering.with_columns(numbering.with_columns(query, ranks), {_PLACE.name: place})
+        query = numbering.with_columns(query, ranks)
         sizes = {"place": _PLACE, "parts": Keyword(str(held_out)), "folds": Keyword(str(FOLDS))}
-        columns = {
-            COUNT: ONE,
-            FOLD: apply("resampling/folds", "fold", **sizes),
-            HELD_OUT: apply("resampling/folds", "held_out", **sizes),
-            DRAW: combine("a / b", a=_hash(ROW, seed, 2), b=number(_MODULUS)),
-        }
+        columns = {COUNT: ONE, DRAW: combine("a / b", a=_hash(ROW, seed, 2), b=number(_MODULUS))}
+        if held_out:
+            query = numbering.with_columns(query, {_PLACE.name: place})
+            columns[FOLD] = apply("resampling/folds", "fold", **sizes)
+            columns[HELD_OUT] = apply("resampling/folds", "held_out", **sizes)
         return numbering.with_columns(
             query,
             {column.name: expression(node, dialect) for column, node in columns.items()},
