@@ -28,11 +28,13 @@ def test_row_order(study, split):
 
 
 @pytest.mark.parametrize("setting", ["observational", "transport", "joint"])
+@pytest.mark.local
 def test_weight_scale(study, setting):
     opened = [study(simulate(), weights=text, **STACKED) for text in ("w", "w * 1000")]
     assert_same(*(evaluation(each, setting=setting) for each in opened))
 
 
+@pytest.mark.local
 def test_swapping_text_arms_flips_the_effect(study):
     data = simulate().with_columns(
         a=pl.col("a").replace_strict({1: "RHC", 0: "No RHC"}),
@@ -50,6 +52,7 @@ def test_swapping_text_arms_flips_the_effect(study):
     np.testing.assert_allclose(flipped["std_error"], effect["std_error"], rtol=1e-7)
 
 
+@pytest.mark.local
 def test_relabelling_three_arms_and_levels(study):
     data = simulate(arms=3)
     names = {0: "z", 1: "a", 2: "m"}
@@ -70,6 +73,7 @@ def test_a_frequency_is_so_many_copies(study, options):
     assert_same(counted, repeated, ["estimate", "std_error", "conf_low", "n", "ess"])
 
 
+@pytest.mark.local
 def test_a_constant_added_to_the_outcome_moves_no_subgroup_effect(study):
     data = simulate(binary=False)
     results = [
@@ -143,6 +147,7 @@ def test_tied_and_constant_scores(study):
     )
 
 
+@pytest.mark.local
 def test_a_score_that_reads_more_than_the_covariates(study):
     rng = np.random.default_rng(0)
     x, other = rng.normal(size=(2, 20_000))
@@ -157,6 +162,7 @@ def test_a_score_that_reads_more_than_the_covariates(study):
         study(data, outcome_model=["x"], **roles).evaluate("g", False, metrics="auc")
 
 
+@pytest.mark.local
 def test_cells_make_the_estimators_one(study):
     models = {f"{name}_model": cfsql.Cells() for name in ("outcome", "treatment", "selection")}
     data = simulate(2000).with_columns(pl.col("g").round())

@@ -181,7 +181,8 @@ def test_zepid(study, public, answers, file, question, population):
     ("trial", "outcome", "earnings"),
     [("nsw_dw", "re78", ["re74", "re75"]), ("nsw", "re78", ["re75"]), ("nsw_dw", "re75", ["re74"])],
 )
-def test_lalonde(study, engine, public, answers, controls, trial, outcome, earnings):
+@pytest.mark.local
+def test_lalonde(study, public, answers, controls, trial, outcome, earnings):
     files = [
         pl.read_csv(public / f"lalonde/{name}.csv") for name in (trial, f"{controls}_controls")
     ]
@@ -195,11 +196,10 @@ def test_lalonde(study, engine, public, answers, controls, trial, outcome, earni
             wanted[name]
         )
     assert one(result, estimator="ipw", under="0")["ess"] == close(wanted["logit_ipw_control_ess"])
-    if engine != "spark" or (trial, controls, outcome) == ("nsw_dw", "cps", "re78"):
-        balanced = study(
-            data, outcome=outcome, treatment="treat", covariates=terms, selection="calibration"
-        ).effect(1, population="treated", estimator="ipw")
-        assert one(balanced, metric="difference")["estimate"] == close(wanted["ebal_att"], 1e-5)
+    balanced = study(
+        data, outcome=outcome, treatment="treat", covariates=terms, selection="calibration"
+    ).effect(1, population="treated", estimator="ipw")
+    assert one(balanced, metric="difference")["estimate"] == close(wanted["ebal_att"], 1e-5)
 
 
 @pytest.mark.local
