@@ -9,7 +9,6 @@ import numpy as np
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
 from cfsql.builder.nodes import (
-    EVERYONE,
     ONE,
     ZERO,
     Array,
@@ -21,7 +20,7 @@ from cfsql.builder.nodes import (
     combine,
 )
 from cfsql.engines.arrays import evaluate
-from cfsql.engines.quantiles import distinct_knots, quantiles
+from cfsql.engines.quantiles import spline_knots
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import Masses
 from cfsql.nuisance import glm
@@ -66,11 +65,7 @@ class Calibration:
     @cached_property
     def _knots(self) -> list[float]:
         cohort, target = self.question.cohort, self.question.weighting.target.where
-        shares = np.linspace(0, 1, SPLINE_DF + 1).tolist()
-        link = self.score.link
-        return distinct_knots(
-            quantiles(cohort.rows, link, shares, cohort.design.f, target, EVERYONE)[0]
-        )
+        return spline_knots(cohort.rows, self.score.link, SPLINE_DF, cohort.design.f, target)
 
     @cached_property
     def smooth(self) -> list[glm.FittedGLM | None]:

@@ -15,7 +15,6 @@ from cfsql import progress
 from cfsql.analyses.imputing import imputing
 from cfsql.analyses.question import Arm, Question
 from cfsql.builder.nodes import (
-    EVERYONE,
     ONE,
     TRUE,
     ZERO,
@@ -30,7 +29,7 @@ from cfsql.builder.nodes import (
     times,
 )
 from cfsql.data.values import check_probability, log_odds
-from cfsql.engines.quantiles import distinct_knots, quantiles
+from cfsql.engines.quantiles import spline_knots
 from cfsql.errors import SpecificationError
 from cfsql.inference.masses import IMPUTING, Masses
 from cfsql.nuisance import learners
@@ -122,9 +121,10 @@ class Draws:
     def _propensity(self, arm: Arm) -> list[Node]:
         cohort, score = self._cohort, Held(self._weighting.reach(arm))
         link = log_odds(score, check_probability(cohort, score, TRUE, "the score", "a chance"))
-        shares, rows = np.linspace(0, 1, _SPLINE_DF + 1).tolist(), self._weighting.source(arm).where
-        (knots,) = quantiles(cohort.rows, link, shares, cohort.design.f, rows, EVERYONE)
-        return spline_columns(link, distinct_knots(knots))
+        rows = self._weighting.source(arm).where
+        return spline_columns(
+            link, spline_knots(cohort.rows, link, _SPLINE_DF, cohort.design.f, rows)
+        )
 
     def _working(self, outcome: Outcome, arm: Arm) -> Node:
         """0, with the slopes of a linear regression of the arm's residuals. It shows how each

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import ONE, Array, Key, Least, Node, Running, apply, number, only
+from cfsql.builder.nodes import EVERYONE, ONE, Array, Key, Least, Node, Running, apply, number, only
 from cfsql.engines.rows import MIN, Rows
 
 _FILE = "order/quantiles"
@@ -23,8 +23,9 @@ def quantile(x: Node, people: Node, key: Key, share: float) -> Node:
     return apply(_FILE, "quantile", place=apply(_FILE, "place", **values), **sides)
 
 
-def distinct_knots(found: Array) -> list[float]:
-    """Tied quantiles count once."""
+def spline_knots(rows: Rows, x: Node, df: int, f: Node, where: Node) -> list[float]:
+    """At evenly spaced quantiles. Tied ones count once."""
+    (found,) = quantiles(rows, x, np.linspace(0, 1, df + 1).tolist(), f, where, EVERYONE)
     knots: list[float] = found[np.diff(found, prepend=-np.inf) > 1e-9 * np.ptp(found)].tolist()
     return knots
 

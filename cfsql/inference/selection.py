@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsql.builder.nodes import (
-    EVERYONE,
     ONE,
     TRUE,
     Held,
@@ -21,7 +20,7 @@ from cfsql.builder.nodes import (
 from cfsql.builder.relations import relation
 from cfsql.data.units import ROW
 from cfsql.data.values import check_probability, log_odds
-from cfsql.engines.quantiles import distinct_knots, quantiles
+from cfsql.engines.quantiles import spline_knots
 from cfsql.engines.rows import MAX, MIN, SUM, Cross
 from cfsql.errors import DataError, PositivityError, SpecificationError, count
 from cfsql.nuisance.expansion import Regressor, spline_columns
@@ -230,11 +229,8 @@ class Selection:
         matched = times(units.columns[key][0], _unit(odds))
         link = Held(log_odds(p, check_probability(cohort, p, self.rows, "the score", "a chance")))
         for df in (4, 1):
-            shares = np.linspace(0, 1, df + 1).tolist()
-            (knots,) = quantiles(
-                cohort.rows, link, shares, cohort.design.f, self.target.where, EVERYONE
-            )
-            curve = [ONE, *spline_columns(link, distinct_knots(knots))]
+            knots = spline_knots(cohort.rows, link, df, cohort.design.f, self.target.where)
+            curve = [ONE, *spline_columns(link, knots)]
             groups = [TRUE, *map(cohort.groups.holds, range(1, len(cohort.groups.parts)))]
             regressors = [Regressor(only(group, x), "the score") for group in groups for x in curve]
             fit, holds = self._solve("poisson", regressors, t, times(own, matched), self.rows)

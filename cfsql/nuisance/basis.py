@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from cfsql.builder.nodes import EVERYONE, ONE, ZERO, Dummy, Node, both
+from cfsql.builder.nodes import ONE, ZERO, Dummy, Node, both
 from cfsql.data.cohort import Cohort
 from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term
 from cfsql.data.variables import Factor, Variable
-from cfsql.engines.quantiles import distinct_knots, quantiles
+from cfsql.engines.quantiles import spline_knots
 from cfsql.errors import SpecificationError
 from cfsql.nuisance.expansion import Coding, Expansion
 
@@ -86,8 +84,6 @@ class Basis(Expansion):
         """The extremes and evenly spaced quantiles, as R's `ns` has them."""
         x, usable = variable.node, both(self.where, self.cohort.is_usable(variable))
         if (x, usable, df) not in self.knots:
-            shares = np.linspace(0, 1, df + 1).tolist()
             cohort = self.cohort
-            (found,) = quantiles(cohort.rows, x, shares, cohort.design.f, usable, EVERYONE)
-            self.knots[x, usable, df] = distinct_knots(found)
+            self.knots[x, usable, df] = spline_knots(cohort.rows, x, df, cohort.design.f, usable)
         return self.knots[x, usable, df]
