@@ -2,7 +2,8 @@
 
 It has the form of the CASS analysis in Boyer's talk: a forest for each arm is fitted on half of the
 data and evaluated on the rest, from a trial, an observational sample, and both. Patients outside
-the UK serve as the trial, and those in it as the observational sample.
+the UK serve as the trial, and those in it as the observational sample. Their risks differ, and
+the joint analysis warns of it.
 
     python examples/stroke.py ist.csv
 

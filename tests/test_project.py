@@ -72,6 +72,7 @@ def test_the_example_of_a_treated_registry(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The trial and the observational sample disagree")
 def test_the_example_of_forests(public, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["stroke.py", str(public / "ist/ist.csv")])
     table = runpy.run_path(str(ROOT / "examples/stroke.py"))["table"].filter(metric="auc")
