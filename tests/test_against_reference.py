@@ -128,7 +128,8 @@ def test_influence_values_are_finite_differences(study, name, monkeypatch):
         estimation = answer.estimation
         x1 = question.stack.catalog.number("x1").node
         values = {
-            f"z{at}": estimation.influence_values(line.estimand)[0] for at, line in enumerate(lines)
+            f"z{at}": estimation.influence_values([(line.estimand, 0)])[0]
+            for at, line in enumerate(lines)
         }
         rows = np.array(
             sorted(question.stack.engine.query(question.cohort.rows.select({"x": x1} | values)))

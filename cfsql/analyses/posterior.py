@@ -141,10 +141,13 @@ class PosteriorAnswer(Answer):
         self, pairs: Sequence[tuple[Estimand, Estimand]]
     ) -> dict[tuple[Estimand, int], float]:
         """The variance that the drawn models add, by a sandwich that takes rows as independent."""
-        cohort, influence, totals = self.question.cohort, self.estimation.influence_values, {}
+        cohort, estimation, totals = self.question.cohort, self.estimation, {}
         for still, moving in (pair for pair in pairs if pair[0] != pair[1]):
-            for group in influence(still).keys() & influence(moving).keys():
-                gap = combine("a - b", a=influence(moving)[group], b=influence(still)[group])
+            for group in self.question.groups:
+                if not all(estimation.is_defined(own, group) for own in (still, moving)):
+                    continue
+                before, after = estimation.influence_values([(still, group), (moving, group)])
+                gap = combine("a - b", a=after, b=before)
                 squares = combine("z * z / f", z=gap, f=cohort.design.f)
                 totals[still, group] = Total(squares, EVERYONE)
         cohort.rows.settle(list(totals.values()))

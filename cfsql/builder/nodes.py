@@ -165,6 +165,10 @@ class Running(Node, metaclass=_Interned):
         return (self.mass, self.score, *self.key.codes)
 
 
+class Cumulative(Running):
+    """A running sum through which slopes are taken."""
+
+
 @dataclass(frozen=True, eq=False)
 class Held(Node, metaclass=_Interned):
     """A value that is held fixed when slopes are taken."""
@@ -312,6 +316,12 @@ def number(value: Any) -> Node:
 
 def times(*factors: Node) -> Node:
     return reduce(lambda a, b: combine("a * b", a=a, b=b), factors)
+
+
+def reverse(score: Node) -> Node:
+    """A score that sorts the other way."""
+    is_reversed = isinstance(score, Call) and score.formula is inline("-x")
+    return score.inputs[0] if is_reversed else combine("-x", x=score)
 
 
 def add(terms: Iterable[Node]) -> Node:

@@ -11,6 +11,7 @@ from cfsql.builder.nodes import (
     Block,
     Call,
     Coefficient,
+    Cumulative,
     Fit,
     Held,
     Named,
@@ -36,7 +37,7 @@ def slopes_of(root: Node, leaves: Collection[Node] = ()) -> dict[Node, Node]:
         return node.inputs if passes else ()
 
     def is_leaf(node: Node) -> bool:
-        return isinstance(node, Block | Coefficient) or node in leaves
+        return isinstance(node, Block | Coefficient | Cumulative) or node in leaves
 
     moving: dict[Node, list[Node]] = {}
     for node in walk([root], inputs):

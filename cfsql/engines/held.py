@@ -7,6 +7,7 @@ predictors to BLAS, and computes a prediction once for all the passes that read 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,11 +25,14 @@ from cfsql.builder.nodes import (
     Running,
     Summed,
     Total,
+    beneath,
+    reverse,
     walk,
 )
 from cfsql.engines import kernel
 from cfsql.engines.arrays import Vector, to_vector, value_of
 from cfsql.engines.duck import BATCH_ROWS
+from cfsql.engines.rows import batches_of
 from cfsql.engines.threads import in_parallel
 
 if TYPE_CHECKING:
@@ -70,6 +74,7 @@ class HeldRows:
         self._sizes = [len(batch) for batch in self._batches]
         self._kept: dict[Node, list[Vector]] = {}
         self._meeting: dict[Node, list[Vector]] = {}
+        self._ties: dict[tuple[Node, Node], kernel.Ties] = {}
         if where is not TRUE:
             self._chosen = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
             self._sizes = [len(rows) for rows in self._chosen]
@@ -117,6 +122,7 @@ class HeldRows:
 
         self._chosen = list(in_parallel(arranged, range(len(self._batches))))
         self._meeting.clear()
+        self._ties.clear()
 
     def _build(self, matrix: Matrix) -> list[Vector]:
         """One allocation for all batches, which the system can back with large pages."""
@@ -140,13 +146,15 @@ class HeldRows:
         return 8 * sum(self._sizes) * _width([*self._kept, *outputs]) < self._room
 
     def _keep_costly(self, outputs: Sequence[Node]) -> None:
-        if not self._kept and any(isinstance(node, Matrix) for node in outputs):
+        is_stack = "s" in self.table.column_names
+        if is_stack and not self._kept and any(isinstance(node, Matrix) for node in outputs):
             self._arrange()
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
-        for node in new:
-            if isinstance(node, Running) and node not in self._kept:
-                self._sum_in_order(node, new)
-            elif isinstance(node, Matrix) and self.has_room_for([node]):
+        sums = [node for node in new if isinstance(node, Running)]
+        for batch in batches_of(sums, lambda mass: walk([mass], self._inputs)):
+            self._sum_in_order(batch)
+        for node in (node for node in new if node not in self._kept):
+            if isinstance(node, Matrix) and self.has_room_for([node]):
                 self._kept[node] = self._build(node)
             elif isinstance(node, Fit) and self.has_room_for([node]):
                 self._kept[node] = [values for (values,) in self._whole([node])]
@@ -213,19 +221,34 @@ class HeldRows:
                     del values[argument]
         return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
 
-    def _sum_in_order(self, first: Running, others: Iterable[Node]) -> None:
-        """One sort serves all the running sums that share a score."""
-        sums = [
-            n
-            for n in others
-            if isinstance(n, Running) and (n.score, n.key) == (first.score, first.key)
-        ]
-        outputs = [first.score, first.key, *(node.mass for node in sums)]
-        self._keep_costly(outputs)
-        score, part, *masses = map(np.concatenate, zip(*self._whole(outputs), strict=True))
-        ends = np.cumsum(self._sizes)[:-1]
-        for node, (upto, tied) in zip(sums, kernel.running_sums(score, part, masses), strict=True):
-            self._kept[node] = np.split(upto if node.column == "upto" else upto - tied / 2, ends)
+    def _sum_in_order(self, sums: Sequence[Running]) -> None:
+        """One sort serves all the running sums of a score, in either direction."""
+        score, key = sums[0].score, sums[0].key
+        masses = list(dict.fromkeys(node.mass for node in sums))
+        self._keep_costly([score, key, *masses])
+        if (score, key) not in self._ties:
+            opposite = self._ties.get((reverse(score), key))
+            self._ties[score, key] = (
+                opposite.reversed() if opposite else kernel.ties(*self._joined([score, key]))
+            )
+        ties, ends = self._ties[score, key], np.cumsum(self._sizes)[:-1]
+        values = dict(zip(masses, self._joined(masses), strict=True))
+        found = in_parallel(lambda node: ties.running(values[node.mass], node.column), sums)
+        self._kept |= {node: np.split(own, ends) for node, own in zip(sums, found, strict=True)}
+
+    def _joined(self, outputs: Sequence[Node]) -> list[Vector]:
+        return [np.concatenate(own) for own in zip(*self._whole(outputs), strict=True)]
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """As `Rows.passing`."""
+        before = set(self._kept)
+        try:
+            yield
+        finally:
+            for node in self._kept.keys() - before:
+                if any(isinstance(own, Running) for own in beneath([node])):
+                    del self._kept[node]
 
 
 def _take(values: Vector, rows: Any, out: Vector | None = None) -> Vector:

@@ -1,6 +1,7 @@
 """Cross-products and running sums in NumPy, for rows that are in this process."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,10 +75,26 @@ def _split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np
         yield tuple(matrix[:, rows[0]].tolist()), rows
 
 
-def running_sums(
-    score: Array, part: Array, masses: Iterable[Array]
-) -> Iterator[tuple[Array, Array]]:
-    """For each mass, and each row: the sum up to the row's score in its part, and that at it."""
+class Ties(NamedTuple):
+    """The distinct scores of each part, numbered in order."""
+
+    of_row: NDArray[np.intp]
+    # Where each part starts, and last of all how many there are.
+    bounds: NDArray[np.intp]
+
+    def reversed(self) -> "Ties":
+        return Ties(self.bounds[-1] - 1 - self.of_row, self.bounds[-1] - self.bounds[::-1])
+
+    def running(self, mass: Array, column: str) -> Array:
+        """For each row, a column of `order/running_sums.sql`."""
+        tied = np.bincount(self.of_row, mass).astype(float, copy=False)
+        sums = np.empty(len(tied))
+        for start, end in pairwise(self.bounds.tolist()):
+            np.cumsum(tied[start:end], out=sums[start:end])
+        return (sums if column == "upto" else sums - tied / 2).take(self.of_row)
+
+
+def ties(score: Array, part: Array) -> Ties:
     order = np.argsort(score)
     if part.any():
         order = order[np.argsort(part[order].astype(np.int16), kind="stable")]
@@ -85,10 +102,6 @@ def running_sums(
     new_part = np.r_[True, part[1:] != part[:-1]]
     score = score[order]
     new_tie = new_part | np.r_[True, score[1:] != score[:-1]]
-    tie_of_row = np.empty(len(order), np.intp)
-    tie_of_row[order] = np.cumsum(new_tie) - 1
-    first_ties = np.flatnonzero(new_part[new_tie])
-    for mass in masses:
-        tied = np.bincount(tie_of_row, mass).astype(float, copy=False)
-        upto = np.concatenate([np.cumsum(within) for within in np.split(tied, first_ties[1:])])
-        yield upto[tie_of_row], tied[tie_of_row]
+    of_row = np.empty(len(order), np.intp)
+    of_row[order] = np.cumsum(new_tie) - 1
+    return Ties(of_row, np.flatnonzero(np.r_[new_part[new_tie], True]))

@@ -1,7 +1,7 @@
 """Rows on DuckDB, which runs in this process, so that NumPy can work on them too."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -147,6 +147,31 @@ class LocalRows(Rows):
         try:
             columns = {**outputs, **{name: Column(name) for name in varying}}
             yield select(columns, table, TRUE, self.engine.dialect, {})
+        finally:
+            self.engine.drop(table)
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        held = self._in_memory([])
+        with super().passing(), held.passing() if held else nullcontext():
+            yield
+
+    @contextmanager
+    def apart(self, outputs: Mapping[str, Node], where: Node, rate: Node) -> Iterator[Rows]:
+        nodes = [*outputs.values(), rate]
+        held = self._in_memory(nodes)
+        if held is None or not held.has_room_for(nodes):
+            with super().apart(outputs, where, rate) as rows:
+                yield rows
+            return
+        *columns, rates = map(np.concatenate, zip(*held.map(nodes, where, list), strict=True))
+        order = np.argsort(columns[0])
+        if rate is not ONE:
+            order = order[np.random.default_rng(0).random(len(order)) < rates[order]]
+        frame = dict(zip(outputs, in_parallel(lambda own: own[order], columns), strict=True))
+        table = self.engine.hold(pl.DataFrame(frame).to_arrow())
+        try:
+            yield LocalRows(self.engine, table)
         finally:
             self.engine.drop(table)
 

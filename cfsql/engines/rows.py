@@ -1,6 +1,6 @@
 """Evaluates graphs of formulas on some rows of the stack."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from cfsql.builder.nodes import (
     Running,
     Total,
     both,
+    combine,
     per_part,
     walk,
 )
@@ -169,23 +170,66 @@ class Rows:
 
     def _sort(self, sums: list[Running]) -> None:
         """Materialise running sums: one narrow sort for all that share a score."""
-        for score, key in dict.fromkeys((node.score, node.key) for node in sums):
-            batch = [node for node in sums if (node.score, node.key) == (score, key)]
+        for batch in batches_of(sums, lambda mass: self._unknown([mass])):
+            score, key = batch[0].score, batch[0].key
             masses = list(dict.fromkeys(node.mass for node in batch))
             on = {f"grp_{index}": code for index, code in enumerate(key.codes)} | {"g": score}
             query = self.select(on | {f"m_{index}": mass for index, mass in enumerate(masses)})
             running = self.engine.running_sums(query, {"grp": len(key.codes), "m": len(masses)})
             columns = {node: f"{node.column}_{masses.index(node.mass)}" for node in batch}
-            wanted = text.aggregate(running, [*on, *columns.values()])
+            wanted = text.aggregate(running, [*on, *dict.fromkeys(columns.values())])
             self._sorted.append(self.engine.materialise("ranks", wanted))
             for node, column in columns.items():
                 self._known[node] = Joined(self._sorted[-1], tuple(on), tuple(on.values()), column)
 
+    def forget(self, nodes: Iterable[Node]) -> None:
+        """Let some running sums be found again."""
+        for node in nodes:
+            self._known.pop(node, None)
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """Running sums that are found within it are not kept, as each is as long as the data."""
+        known, tables = set(self._known), len(self._sorted)
+        try:
+            yield
+        finally:
+            self._drop_sorted(known, tables)
+
     def release(self) -> None:
-        """Drop the sorted tables, which are as long as the data."""
-        self._known = {n: value for n, value in self._known.items() if not isinstance(n, Running)}
-        while self._sorted:
+        """Drop the sorted tables."""
+        self._drop_sorted(set(), 0)
+
+    def _drop_sorted(self, kept: set[Node], tables: int) -> None:
+        self.forget([n for n in self._known if isinstance(n, Running) and n not in kept])
+        while self._sorted[tables:]:
             self.engine.drop(self._sorted.pop())
+
+    @contextmanager
+    def apart(self, outputs: Mapping[str, Node], where: Node, rate: Node) -> Iterator["Rows"]:
+        """Some columns in a table of their own, for rows that are each drawn at a rate.
+
+        The caller will sort by the first column.
+        """
+        drawn = TRUE if rate is ONE else combine("RANDOM() < rate", rate=rate)
+        table = self.engine.materialise("apart", self.select(outputs, both(where, drawn)))
+        try:
+            yield type(self)(self.engine, table)
+        finally:
+            self.engine.drop(table)
+
+
+def batches_of(
+    sums: Sequence[Running], unknown: Callable[[Node], Iterable[Node]]
+) -> Iterator[list[Running]]:
+    """Running sums that share a sort. Each batch comes after those that its masses read."""
+    waiting = {node: set(unknown(node.mass)) & set(sums) for node in sums}
+    while waiting:
+        ready = [node for node, needs in waiting.items() if not needs & waiting.keys()]
+        batch = [n for n in ready if (n.score, n.key) == (ready[0].score, ready[0].key)]
+        yield batch
+        for node in batch:
+            del waiting[node]
 
 
 def column_names(nodes: Iterable[Node]) -> dict[Node, str]:

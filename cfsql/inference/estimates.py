@@ -1,6 +1,7 @@
 """From formulas of totals to estimates with standard errors."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +11,13 @@ from cfsql import progress
 from cfsql.builder.nodes import Array, Node, add, apply, number, times
 from cfsql.builder.slopes import compute, slopes_of
 from cfsql.data.cohort import Cohort
+from cfsql.engines.rows import MOST_OUTPUTS
 from cfsql.inference.influence import Influence
 from cfsql.inference.intervals import AT_BOUND, Scale
 from cfsql.inference.variance import design_covariance, design_variance
+
+# Under censoring, the error of each estimate takes several columns of running sums.
+_MOST_SORTED = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Estimation:
         progress.step("summing the masses")
         self._influence = Influence(cohort.rows, list(dict.fromkeys(bases)), [*others, *shares])
         self.values = {estimand: self._value(estimand) for estimand in self.estimands}
-        self._influences: dict[Estimand, dict[int, Node]] = {}
+        self._influences: dict[tuple[Node, int], Node] = {}
 
     def _value(self, estimand: Estimand) -> Array:
         rows = self.cohort.rows
@@ -73,49 +78,48 @@ class Estimation:
             values[~(rows.value(share) > AT_BOUND)] = np.nan
         return values
 
-    def influence_values(self, estimand: Estimand) -> dict[int, Node]:
-        """For each group in which the estimand is defined."""
-        if estimand not in self._influences:
-            values = self._value(estimand)
-            groups = [group for group in self.groups if np.isfinite(values[group])]
-            if estimand.sides:
-                found = self._of_contrast(estimand, groups)
-            else:
-                found = self._influence.values(estimand.node, groups)
-            self._influences[estimand] = dict(zip(groups, found, strict=True))
-        return self._influences[estimand]
+    def is_defined(self, estimand: Estimand, group: int) -> bool:
+        if estimand not in self.values:
+            self.values[estimand] = self._value(estimand)
+        return bool(np.isfinite(self.values[estimand][group]))
 
-    def _of_contrast(self, estimand: Estimand, groups: list[int]) -> list[Node]:
+    def influence_values(self, wanted: Sequence[tuple[Estimand, int]]) -> list[Node]:
+        """Of some estimands, each in a group in which it is defined."""
+        bases = [(node, group) for estimand, group in wanted for node in estimand.bases]
+        new = [own for own in dict.fromkeys(bases) if own not in self._influences]
+        self._influences |= zip(new, self._influence.values(new), strict=True)
+        return [self._combined(*own) for own in wanted]
+
+    def _combined(self, estimand: Estimand, group: int) -> Node:
+        if not estimand.sides:
+            return self._influences[estimand.node, group]
         sides = {side.node: side for side in estimand.sides}
-        slopes = slopes_of(estimand.node, sides)
-        values = {node: self._value(side) for node, side in sides.items()}
-        shape = len(self.cohort.groups.parts)
-        terms = [
-            (np.broadcast_to(compute(slope, values), shape), self.influence_values(sides[node]))
-            for node, slope in slopes.items()
-        ]
-        return [add(times(number(slope[g]), z[g]) for slope, z in terms) for g in groups]
+        values = {n: self.values[s][[group]] for n, s in sides.items() if self.is_defined(s, group)}
+        return add(
+            times(number(compute(slope, values)[0]), self._combined(sides[node], group))
+            for node, slope in slopes_of(estimand.node, sides).items()
+        )
 
     def covariance(self, estimands: Sequence[Estimand], group: int) -> Array:
-        return design_covariance(self.cohort, [self.influence_values(e)[group] for e in estimands])
+        values = self.influence_values([(estimand, group) for estimand in estimands])
+        return design_covariance(self.cohort, values)
 
     def estimates(
         self, estimands: Sequence[Estimand], freedom: dict[int, float]
     ) -> dict[tuple[Estimand, int], Estimate]:
         progress.step("computing standard errors")
         # Group by group, so that a contrast shares a query with its sides.
-        influences = {
-            (estimand, group): z
-            for group in self.groups
-            for estimand in estimands
-            if (z := self.influence_values(estimand).get(group)) is not None
-        }
-        spread = design_variance(self.cohort, list(influences.values()), freedom)
+        wanted = [(e, g) for g in self.groups for e in estimands if self.is_defined(e, g)]
         found = {
             (estimand, group): Estimate(values[group], np.nan, np.inf, np.inf)
             for estimand, values in self.values.items()
             for group in self.groups
         }
-        for (estimand, group), variance, *sizes in zip(influences, *spread, strict=True):
-            found[estimand, group] = Estimate(self.values[estimand][group], variance**0.5, *sizes)
+        size = _MOST_SORTED if self._influence.has_running_sums else MOST_OUTPUTS
+        for start in range(0, len(wanted), size):
+            some = wanted[start : start + size]
+            with self.cohort.rows.passing() if wanted[size:] else nullcontext():
+                spread = design_variance(self.cohort, self.influence_values(some), freedom)
+            for key, variance, *sizes in zip(some, *spread, strict=True):
+                found[key] = Estimate(found[key].value, variance**0.5, *sizes)
         return found

@@ -63,6 +63,15 @@ class Regression:
             return apply("models/score", "score", y=self.response, **values)
         return apply("models/pseudo_outcome", "score", m1=self.mass, **values)
 
+    def curvature(self, fit: Node, variance: Node) -> Node:
+        """What a row adds to the information, less the columns."""
+        return times(self.weight, variance)
+
+    @property
+    def reads(self) -> tuple[Node, ...]:
+        """What the fit depends on, beside its columns and its offset."""
+        return (self.mass or self.response, self.weight, self.where)
+
 
 def on_masses(
     family: str, columns: Sequence[Node], m1: Node, total: Node, where: Node, offset: Node = ZERO
@@ -78,7 +87,7 @@ class Moments(NamedTuple):
     information: Array
 
 
-def _pilot_rows(regression: Regression) -> int:
+def pilot_rows(regression: Regression) -> int:
     return max(_PILOT_ROWS, _PILOT_ROWS_PER_COLUMN * len(regression.columns))
 
 
@@ -187,7 +196,7 @@ class SqlPasses(Passes):
 
     @contextmanager
     def pilot(self) -> Iterator[Passes | None]:
-        fit, engine, wanted = self._regression, self._rows.engine, _pilot_rows(self._regression)
+        fit, engine, wanted = self._regression, self._rows.engine, pilot_rows(self._regression)
         if self.family != "binomial" or self._size < max(engine.rows_for_pilot, 4 * wanted):
             yield None
             return
@@ -238,7 +247,7 @@ class ArrayPasses(Passes):
         self.family = regression.family
         nodes = [Matrix(regression.columns), regression.response, regression.weight]
         self._replay = rows.replayable(nodes, regression.where)
-        share = _pilot_rows(regression) / size
+        share = pilot_rows(regression) / size
 
         def survey(batch: list[Array]) -> tuple[float, float, list[Array]]:
             x, y, c = batch

@@ -122,6 +122,7 @@ def _descend(passes: Passes, start: Array, now: Moments, step: Array) -> tuple[A
     """Take the step, or as much of it as does not raise the loss."""
     noise = 1e-10 * abs(now.loss) + 1e-14 * passes.total_weight * {
         "binomial": 1,
+        "cox": 1,
         "poisson": passes.mean_response,
     }.get(passes.family, 0)
     for halvings in range(_MOST_HALVINGS):
@@ -143,9 +144,9 @@ def solve(passes: Passes) -> Solution:
     for at, combination in aliases.items():
         coefficients = coefficients - coefficients[at] * combination
     kept = np.delete(np.arange(size), list(aliases))
-    binomial = passes.family == "binomial"
+    separates = passes.family in ("binomial", "cox")
     # A gaussian response that is constant but for rounding has no loss to measure against.
-    floor = passes.total_weight * (1e-2 if binomial else 1e-15 * passes.mean_response**2)
+    floor = passes.total_weight * (1e-2 if separates else 1e-15 * passes.mean_response**2)
     if passes.family == "poisson":
         floor = 1e-8 * passes.total_weight * passes.mean_response
     tolerance = _TOLERANCE * max(abs(first.loss), floor)
@@ -156,14 +157,14 @@ def solve(passes: Passes) -> Solution:
         step = root @ (root.T @ now.gradient)
         previous, gain = gain, float(step @ now.gradient)
         # A step that is long, and yet gains nothing, moves only rows that are fitted as certain.
-        drifts = binomial and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
+        drifts = separates and step @ first.information @ step > 1e3 * max(gain, 1e-3 * tolerance)
         is_close = (
             pilot and gain <= _CLOSE * first.loss and now is first and np.abs(step).max() < 1e-2
         )
         if converged := bool(gain <= tolerance or is_close):
             break
         # Under separation, each step gains about 1/e of the last. Stride on once little is left.
-        if binomial and 0.3 < gain / previous < 0.45 and gain < 1e-5 * first.loss:
+        if separates and 0.3 < gain / previous < 0.45 and gain < 1e-5 * first.loss:
             step *= min(np.log(gain / tolerance) + 1, 8)
         before = coefficients
         coefficients, now = _descend(passes, coefficients, now, step)

@@ -44,13 +44,15 @@ class Batch(ABC):
         """Each replicate's gradient and information."""
 
     def run(self) -> None:
+        fits = [node for stage in self.plan.stages for node in stage if isinstance(node, Fit)]
+        within_fits = {node for fit in fits for node in self.plan.risk_sets(fit)}
         for stage in self.plan.stages:
             if totals := [node for node in stage if isinstance(node, Total)]:
                 self.sum(totals)
             for node in stage:
                 if isinstance(node, Fit):
                     self._refit(node)
-                elif not isinstance(node, Total):
+                elif not isinstance(node, Total) and node not in within_fits:
                     self.find(node)
 
     def _refit(self, fit: Fit) -> None:
@@ -62,7 +64,10 @@ class Batch(ABC):
         gain, tolerance = np.zeros((2, self.size))
         is_open, is_broken = np.ones(self.size, bool), np.zeros(self.size, bool)
         self.move(fit, start[None])
+        risk_sets = self.plan.risk_sets(fit)
         for steps in range(_MOST_STEPS):
+            for node in risk_sets:
+                self.find(node)
             gradient, information = self.moments(fit)
             is_broken |= ~np.isfinite(information.sum(axis=(1, 2)) + gradient.sum(axis=1))
             gradient[is_broken], information[is_broken] = 0, 0

@@ -83,6 +83,7 @@ class EngineBatch(Batch):
         key = self._within(node.key)
         if isinstance(node, Running):
             own = Running(node.column, node.mass, node.score, key)
+            self._rows.forget([own])
             self._rows.select({"sorted": own})
             self._rows.substitute(node, own)
             return

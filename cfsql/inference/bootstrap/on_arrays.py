@@ -54,6 +54,7 @@ class Fixed:
         self.size = len(self._values[UNIT])
         self.rows, self.value = cache(self._rows), cache(self._value)
         self.matrix, self.products = cache(self._matrix), cache(self._products)
+        self.ties = cache(self._ties)
 
     def _rows(self, where: Node) -> Vector:
         return np.flatnonzero(np.broadcast_to(self._values[where], self.size))
@@ -64,6 +65,9 @@ class Fixed:
 
     def _value(self, node: Node, where: Node) -> Any:
         return self.on(self._values[node], where)
+
+    def _ties(self, score: Node, key: Node) -> kernel.Ties:
+        return kernel.ties(*(np.broadcast_to(self._values[n], self.size) for n in (score, key)))
 
     def _matrix(self, columns: tuple[Node, ...], where: Node) -> Array:
         """A column that varies is left at 0."""
@@ -146,11 +150,11 @@ class ArrayBatch(Batch):
             self._each(node.mass),
         )
         if node.score in self.plan.depth:
-            pairs = zip(scores, masses, strict=True)
-            sums = [next(kernel.running_sums(score, part, [mass])) for score, mass in pairs]
+            each = [kernel.ties(score, part) for score in scores]
         else:
-            sums = list(kernel.running_sums(scores[0], part, masses))
-        return np.array([upto if node.column == "upto" else upto - tied / 2 for upto, tied in sums])
+            each = [self._fixed.ties(node.score, node.key)] * self.size
+        pairs = zip(each, masses, strict=True)
+        return np.array([ties.running(mass, node.column) for ties, mass in pairs])
 
     def _learned(self, node: Node) -> Array:
         own = self.plan.learned[node]

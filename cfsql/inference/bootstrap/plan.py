@@ -13,7 +13,6 @@ from cfsql.builder.nodes import (
     Total,
     combine,
     number,
-    times,
     walk,
 )
 from cfsql.data.units import COUNT
@@ -73,7 +72,13 @@ class Plan:
     def equation(self, fit: Node) -> tuple[Node, Node]:
         """What each row adds to a fit's gradient and to its information, less the columns."""
         assert isinstance(fit, Fit)
-        return fit.summand, times(self.fits[fit].regression.weight, fit.variance)
+        return fit.summand, self.fits[fit].regression.curvature(fit, fit.variance)
+
+    def risk_sets(self, fit: Node) -> list[Running]:
+        """The running sums in a fit's equation that move with the fit itself, in order."""
+        below = walk(self.equation(fit), lambda node: () if node is fit else self.reads(node))
+        own = self.depth[fit]
+        return [n for n in below if isinstance(n, Running) and self.depth.get(n, 0) > own]
 
     def reads(self, node: Node) -> tuple[Node, ...]:
         if isinstance(node, Refitted):
@@ -84,8 +89,7 @@ class Plan:
             return (*node.inputs, node.key)
         if isinstance(node, Fit):
             regression = self.fits[node.origin].regression
-            fitted = (regression.mass or regression.response, regression.weight, regression.where)
-            rest = (node.fitted,) if node.fitted else fitted
+            rest = (node.fitted,) if node.fitted else regression.reads
             return (*self.centred(node), regression.offset, *rest)
         if node in self.learned:
             own = self.learned[node]
