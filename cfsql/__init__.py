@@ -2,6 +2,8 @@
 
 from cfsql.analyses.density import Density
 from cfsql.analyses.macros import install
+from cfsql.analyses.policies import Strategy, Uptake
+from cfsql.data.events import Event
 from cfsql.data.means import Means
 from cfsql.data.source import Source
 from cfsql.errors import (
@@ -30,6 +32,7 @@ __all__ = [
     "Density",
     "EngineError",
     "Error",
+    "Event",
     "Known",
     "Learner",
     "Means",
@@ -38,7 +41,9 @@ __all__ = [
     "Result",
     "Source",
     "SpecificationError",
+    "Strategy",
     "Study",
+    "Uptake",
     "__version__",
     "install",
     "load_model",

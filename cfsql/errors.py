@@ -1,5 +1,6 @@
 """The errors and the warning that cfsql raises, and the wording that they share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
@@ -46,7 +47,17 @@ class Problem(NamedTuple):
 
 def count(number: float, noun: str) -> str:
     """For example "1 row" and "4,112 rows"."""
-    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,.0f} {noun if number == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    """Of a phrase about a row, such as "trial row with `a` = 1", or else of its last word."""
+    found, changes = re.subn(r"\brow\b", "rows", noun, count=1)
+    return found if changes else f"{noun}s"
+
+
+def people(number: float) -> str:
+    return "1 person" if number == 1 else f"{number:,.0f} people"
 
 
 def listing(names: Iterable[object], most: int = 10) -> str:

@@ -5,6 +5,8 @@ class Notes:
     def __init__(self) -> None:
         self._is_warning: dict[str, bool] = {}
         self.assumptions: list[str] = []
+        # For each strategy and visit: the people who come on it, and those who follow it there.
+        self.followers: dict[tuple[str, float], list[int]] = {}
 
     def add(self, *texts: str) -> None:
         for text in texts:

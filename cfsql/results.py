@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _ALWAYS = dict.fromkeys(["metric", "estimator", "setting", "population", "under"], pl.String)
 _WHERE_THEY_APPLY = {
     **dict.fromkeys(["model", "versus", "term"], pl.String),
-    **dict.fromkeys(["threshold", "tilt", "tilt_versus"], pl.Float64),
+    **dict.fromkeys(["threshold", "tilt", "tilt_versus", "horizon"], pl.Float64),
     "bin": pl.Int64,
     "share": pl.Float64,
 }
@@ -45,6 +45,8 @@ class Result(Printable):
     Attributes:
         notes: What was dropped, trimmed or doubtful. Warnings come first.
         assumptions: What must be true for the estimates to mean what they say.
+        followers: For each strategy and visit, the people who `came` having followed it so far,
+            and those who `followed` it there.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Result(Printable):
         """`picture` names the function of `cfsql.plots` that draws it, with `drawing`."""
         self.notes = notes.all()
         self.warnings, self.assumptions = notes.warnings, notes.assumptions
+        self._followers = [(*key, *own) for key, own in notes.followers.items()]
         self._by, self._drawing = list(by), drawing or {}
         self._write_sql, self._dialect, self._picture = write_sql, dialect, picture
         used, tests = (
@@ -70,6 +73,11 @@ class Result(Printable):
         self._table = pl.DataFrame(
             [pl.Series(name, [r.get(name) for r in records], kind) for name, kind in types.items()]
         )
+
+    @property
+    def followers(self) -> pl.DataFrame:
+        kinds = {"under": pl.String, "visit": pl.Float64, "came": pl.Int64, "followed": pl.Int64}
+        return pl.DataFrame(self._followers, kinds, orient="row")
 
     def to_polars(self) -> pl.DataFrame:
         return self._table.clone()
@@ -132,6 +140,12 @@ def _cell(column: str, value: object, decimals: int) -> str:
         return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
     if isinstance(value, float) and column == "p_value":
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if isinstance(value, float) and column in ("threshold", "tilt", "tilt_versus", "share"):
+    if isinstance(value, float) and column in (
+        "threshold",
+        "tilt",
+        "tilt_versus",
+        "horizon",
+        "share",
+    ):
         return f"{value:z.4g}"
     return f"{value:.2f}" if column == "precision_gain" else str(value)

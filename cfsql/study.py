@@ -14,11 +14,13 @@ from cfsql.analyses.benchmark_curves import benchmark_model
 from cfsql.analyses.check import Check, check
 from cfsql.analyses.cross_validation import Comparison, cross_validate
 from cfsql.analyses.density import Density
+from cfsql.analyses.hazards import hazard_ratio
 from cfsql.analyses.ignorability import ignorability
 from cfsql.analyses.options import Options, read_options
 from cfsql.analyses.overlap import Overlap, overlap
 from cfsql.analyses.publish import publish
 from cfsql.analyses.specification import Asked, specify
+from cfsql.data.events import Event
 from cfsql.data.means import Means
 from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import Connections
@@ -44,7 +46,7 @@ Thresholds = float | Sequence[float] | None
 Answered = TypeVar("Answered", bound=Result | Model | Check)
 
 _TILTS = ("tilt", "tilt_function")
-_OF_ESTIMATES = ("estimator", "bootstrap", "interval", "confidence", *_TILTS)
+_OF_ESTIMATES = ("estimator", "horizon", "bootstrap", "interval", "confidence", *_TILTS)
 
 
 class Study:
@@ -57,7 +59,8 @@ class Study:
     Args:
         data: One stacked table. Or give `trial`, `observational` and `target` separately. A
             target may be `Means`.
-        outcome: Binary (0/1, boolean, yes/no) or continuous. The diagnostics need none.
+        outcome: Binary (0/1, boolean, yes/no), continuous, or an `Event`. The diagnostics need
+            none.
         treatment: Any two or more levels. Leave it out to move a mean or a model as it is.
         covariates: The terms that every nuisance model has by default.
         source: In a stacked table, 1 for the trial and 0 for the target.
@@ -66,12 +69,16 @@ class Study:
         cluster, frequency: Of each sample that has the column.
         treated: The level that `population="treated"` and `Known` mean. By default, 1 or true.
         id: Identifies a person, whose rows a seeded split and folds keep together.
+        visit: Where each row is a visit, its number in a schedule that everyone shares.
         missing: "error", "drop" (complete cases) or "indicator" (for covariates).
+        missing_outcome: "weight" keeps the rows that lack the outcome, and makes up for them.
         selection: How a source is weighted to the target: "odds" (the default), "valliant_dever",
             "elliott", "chen_li_wu", "calibration" or "matching".
         outcome_model: Fitted in each arm, unless its terms mention the treatment.
         treatment_model: One model, or a dict with the keys "trial" and "observational".
         selection_model: The chance of being in the trial, against the target.
+        censoring_model: Of being censored, or of lacking the outcome. It is fitted in each sample
+            and, unless its terms mention the treatment, in each arm.
         con: A DuckDB connection or file, a postgresql:// URI, or a SparkSession.
         stream: Copy the needed columns out of PostgreSQL, and analyse them in DuckDB.
         seed: Of the split, the folds, the bootstrap and the learners.
@@ -85,7 +92,7 @@ class Study:
         trial: object = None,
         observational: object = None,
         target: object = None,
-        outcome: str | None = None,
+        outcome: str | Event | None = None,
         treatment: str | None = None,
         covariates: Sequence[str] | None = None,
         source: str | None = None,
@@ -97,11 +104,14 @@ class Study:
         frequency: str | None = None,
         treated: object = None,
         id: str | None = None,
+        visit: str | None = None,
         missing: str = "error",
+        missing_outcome: str | None = None,
         selection: str | None = None,
         outcome_model: NuisanceModel = None,
         treatment_model: NuisanceModel | Mapping[str, NuisanceModel] = None,
         selection_model: NuisanceModel = None,
+        censoring_model: NuisanceModel = None,
         con: object = None,
         stream: bool = False,
         seed: int = 0,
@@ -125,14 +135,17 @@ class Study:
                 source=source,
                 split=split,
                 identifier=id,
+                visit=visit,
                 seed=seed,
                 treated=treated,
                 missing=missing,
+                missing_outcome=missing_outcome,
                 selection=selection,
                 models={
                     "outcome_model": outcome_model,
                     "treatment_model": treatment_model,
                     "selection_model": selection_model,
+                    "censoring_model": censoring_model,
                 },
             )
         except BaseException:
@@ -178,6 +191,17 @@ class Study:
         `under` may list several arms. `versus` may be left out if just one other arm remains.
         """
         return self._ask("effect", effects.effect, under, versus, read_options(options))
+
+    def hazard_ratio(
+        self, under: object = None, versus: object = None, **options: Unpack[Options]
+    ) -> Result:
+        """Cox's model of the arm alone, weighted to the population, with a robust interval.
+
+        Between levels it is by intention to treat, and between strategies per protocol.
+        """
+        refused = (*_TILTS, "finite_population")
+        choices = read_options({"estimator": "ipw"} | options, "hazard_ratio", refused)
+        return self._ask("hazard_ratio", hazard_ratio, under, versus, choices)
 
     def fit(
         self,

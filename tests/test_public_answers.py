@@ -424,3 +424,43 @@ def test_nonprobsvy(study, public, answers):
     ]:
         assert row["estimate"] == close(wanted)
     assert hajek["om"]["std_error"] == close(om["logistic_se"], 1e-3)
+
+
+@pytest.mark.local
+def test_actg_hazard_ratio(study, public, answers):
+    """Ties are by Breslow's rule, and the answer's are by Efron's."""
+    opened = study(
+        trial=public / "actg/actg320.csv", outcome=cfsql.Event("days", "d"), treatment="art"
+    )
+    row, wanted = one(opened.hazard_ratio(1, versus=0)), answers["actg320_trial_hr"]
+    found = [row[name] for name in ("estimate", "conf_low", "conf_high")]
+    assert [round(own, 2) for own in found] == [0.51, 0.33, 0.77]
+    assert found == pytest.approx([wanted["hr"], wanted["lo"], wanted["hi"]], abs=0.002)
+
+
+@pytest.mark.local
+def test_nhefs_with_missing_outcomes(study, public, answers):
+    roles = {"outcome": "wt82_71", "treatment": "qsmk", "covariates": NHEFS_TERMS}
+    roles |= {"missing_outcome": "weight", "censoring_model": [*NHEFS_TERMS, "qsmk"]}
+    result = study(public / "nhefs/nhefs.csv", **roles).effect(1, estimator="ipw")
+    wanted = answers["nhefs_ipw_censoring"]
+    assert one(result, metric="difference")["estimate"] == close(wanted["diff"])
+    assert one(result, under="0")["estimate"] == close(wanted["mean0"])
+
+
+@pytest.mark.local
+def test_the_actg_bridge(study, public, answers):
+    """Triple against dual therapy in ACTG 320, and dual against single in ACTG 175, moved there."""
+    path = public / "actg/actg175_320_bridge.csv"
+    early, late = (
+        cfsql.Source(path, where=f"study = {s} AND cd4 BETWEEN 50 AND 300") for s in (0, 1)
+    )
+    terms = ["male", "black", "idu", "age", "age_rs0", "age_rs1", "age_rs2", "factor(karnof_cat)"]
+    roles = {"outcome": cfsql.Event("t", "delta", 365), "treatment": "art", "covariates": terms}
+    roles["treatment_model"] = []
+    effects = [
+        study(trial=late, **roles).effect(2, versus=1, estimator="ipw"),
+        study(trial=early, target=late, **roles).effect(1, versus=0, estimator="ipw"),
+    ]
+    found = sum(one(own, metric="difference")["estimate"] for own in effects)
+    assert found == pytest.approx(answers["actg_bridge_rd365"]["rd"], abs=0.01)

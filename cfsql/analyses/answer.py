@@ -71,15 +71,8 @@ class Answer:
         agreement.warn_of_disagreement(question, checks, self._estimates)
         for view in views:
             cautions.note_weights(view)
-        choices, cohort = question.choices, question.cohort
-        question.notes.assumptions = assumptions(
-            question.stack,
-            question.setting,
-            choices.estimators,
-            any(masses.tilt for masses in self._masses),
-            cohort.drops_rows,
-            bool(cohort.gaps),
-        )
+        cautions.note_followers(views[-1])
+        question.notes.assumptions = assumptions(question, any(own.tilt for own in self._masses))
         self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
         self._replicates = self._resample(others)
         self._note_tilts()
@@ -181,7 +174,9 @@ class Answer:
 
     def _labels(self, line: Line) -> dict[str, Any]:
         setting = line.masses[0].expectations.weighting.setting
-        shared = {"setting": setting.name, "population": setting.population}
+        shared: dict[str, Any] = {"setting": setting.name, "population": setting.population}
+        if self.question.horizons[0]:
+            shared["horizon"] = line.masses[0].expectations.outcome.horizon
         return shared | {"estimator": line.masses[0].estimator} | line.labels
 
     def record(self, line: Line, group: int = 0) -> dict[str, Any]:
@@ -293,6 +288,8 @@ class Answer:
 
 
 def answer(question: Question, lines: Sequence[Line], picture: str = "forest") -> Result:
+    if question.horizons[1:]:
+        return Answer(question, lines).result("over_time")
     if not question.choices.tilt or picture != "forest":
         return Answer(question, lines).result(picture)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from cfsql.analyses.question import Question
+from cfsql.builder.nodes import TRUE
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
 from cfsql.data.stack import Stack
 from cfsql.inference.setting import Setting
@@ -16,13 +18,58 @@ _MODELS = {
 }
 
 
-def assumptions(
-    stack: Stack,
-    setting: Setting,
-    estimators: Iterable[str],
-    is_tilted: bool,
-    drops_rows: bool,
-    has_gaps: bool,
+def assumptions(question: Question, is_tilted: bool) -> list[str]:
+    cohort = question.cohort
+    found = _of_setting(question.stack, question.setting, question.choices.estimators, is_tilted)
+    found += _of_time(question)
+    if cohort.gaps - {question.stack.outcome}:
+        found.append(
+            "Missing covariates: where a value is missing, knowing that is enough to adjust for it."
+        )
+    return (
+        found
+        + ["Complete cases: the rows that were dropped are like the rest."] * cohort.drops_rows
+    )
+
+
+def _of_time(question: Question) -> list[str]:
+    stack, found = question.stack, []
+    event, has_strategy = stack.roles.event, bool(question.columns.rules)
+    if has_strategy:
+        found.append(
+            "At every visit: among people with the same history, the treatment says nothing of "
+            "the outcome under the strategy, and each of them had some chance to follow it."
+        )
+    if stack.history and stack.treatment and any(arm is not None for arm in question.levels):
+        found.append(
+            f"Intention to treat: an arm is `{stack.treatment.text}` at {stack.history.label(0)}, "
+            "whatever was taken later. For treatment that is sustained, use `Strategy`."
+        )
+    if question.outcome.is_known is not TRUE:
+        name, unknown = ("Censoring", "are censored") if event else ("Missing outcomes", "lack it")
+        found.append(
+            f"{name}: given the arm and the {'history' if has_strategy else 'covariates'}, those "
+            f"who {unknown} have the same {'risk' if event else 'outcome as those who have it'}"
+            f"{' as those who stay' * bool(event)}. Every estimator needs the censoring model to "
+            "be right, `dr` too."
+        )
+    if question.reading.is_of_hazards:
+        if not question.weighs_censoring:
+            found.append(
+                "Censoring: within each arm, it says nothing of the risk. If covariates foretell "
+                "both, name them in `censoring_model`."
+            )
+        found.append("Proportional hazards: if the ratio changes with time, this is its average.")
+    if event and event.competing is not None and not event.composite:
+        found.append(
+            "Competing events: they are left to happen, so an arm that causes more of them can "
+            "seem to prevent the event."
+        )
+    return found
+
+
+def _of_setting(
+    stack: Stack, setting: Setting, estimators: Iterable[str], is_tilted: bool
 ) -> list[str]:
     treatment, outcome = stack.roles.treatment, f"`{stack.roles.outcome}`"
     but = ", except as the tilt says" * is_tilted
@@ -63,8 +110,4 @@ def assumptions(
         elif is_tilted and estimator == "ipw":
             rule = "all of the models are right"
         found.append(f"Models: `{estimator}` holds if {rule}.")
-    if has_gaps:
-        found.append(
-            "Missing covariates: where a value is missing, knowing that is enough to adjust for it."
-        )
-    return found + ["Complete cases: the rows that were dropped are like the rest."] * drops_rows
+    return found

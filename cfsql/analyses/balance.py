@@ -9,9 +9,9 @@ import polars as pl
 
 from cfsql.analyses.diagnostics import Diagnostic
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import Array, Node, only
+from cfsql.data.arms import Arm
 from cfsql.data.terms import parse_terms
 from cfsql.display import Shown
 from cfsql.errors import SpecificationError, listing
@@ -117,10 +117,10 @@ class _Table(Diagnostic):
             for arm in [None, *arms * (len(arms) > 1)]:
                 add(Side(cohort.stack.label(sample), arm, "naive"), [sample])
         self.is_moved = not set(setting.sources) & set(setting.targets)
-        self.compared = list(dict.fromkeys([None] * self.is_moved + list(question.arms)))
+        self.compared = list(dict.fromkeys([None] * self.is_moved + list(question.levels)))
         for arm in self.compared:
             add(Side(self.source_name, arm, "naive"), setting.sources)
-            add(Side(self.source_name, arm, "ipw"), setting.sources, question.r(arm))
+            add(Side(self.source_name, arm, "ipw"), setting.sources, question.standing.r(arm))
         self.target = names[0] if names else Side(TARGET, None, "naive")
         found[self.target] = (weighting.t, cohort.people(setting.targets, weighting.target_arm))
         return found
@@ -136,9 +136,9 @@ class _Table(Diagnostic):
         for side, own in self.summaries.items():
             self.add_all("mean", side, own.mean)
             self.add_all("sd", side, np.sqrt(own.variance), numbers_only=True)
-        target, arms = self.summaries[self.target], [a for a in question.arms if a is not None]
+        target, arms = self.summaries[self.target], [a for a in question.levels if a is not None]
         for arm in self.compared:
-            if question.r(arm) is not question.weighting.t:
+            if question.standing.r(arm) is not question.weighting.t:
                 # Where the target has no variance, as published means have none, take the source's.
                 spread = self.summaries[Side(self.source_name, arm, "naive")].variance
                 scale = np.where((target.variance > 0) & (target.ess > 1), target.variance, spread)
@@ -149,8 +149,8 @@ class _Table(Diagnostic):
             )
             self.compare(arm, arms[0], own.against("pooled", first), is_tested=True)
         # Warnings are of the arms' weights, and not the whole source's.
-        question.weights = {
-            arm: own for arm, own in question.weights.items() if arm in question.arms
+        question.standing.weights = {
+            arm: own for arm, own in question.standing.weights.items() if arm in question.levels
         }
 
     def compare(self, arm: Arm, other: Arm, scale: Array, is_tested: bool) -> None:

@@ -9,7 +9,8 @@ from cfsql.analyses import effects
 from cfsql.analyses.answer import Answer, Line
 from cfsql.analyses.evaluation import Wanted
 from cfsql.analyses.options import Choices, several
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.policies import Under
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.scores import read_scores
 from cfsql.analyses.specification import Specification
@@ -74,7 +75,7 @@ def _open(
     names = usual if subject.metrics is None else several("metrics", subject.metrics)
     for name in names:
         require_choice("metrics", name, known)
-    reference: list[Arm] = (
+    reference: list[Under] = (
         [] if subject.versus is None else [effects.reference_arm(question, arms, subject.versus)]
     )
     question.prepare(arms + reference)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.policies import Under
+from cfsql.analyses.question import Question
 from cfsql.builder.nodes import Node, Total, apply, combine, only
 from cfsql.data.cohort import describe_part
 from cfsql.errors import count
@@ -24,10 +25,10 @@ class WeightSums(NamedTuple):
     ess: Node
 
 
-def weight_sums(question: Question) -> dict[Arm, WeightSums]:
+def weight_sums(question: Question) -> dict[Under, WeightSums]:
     groups, f = question.cohort.groups, question.cohort.design.f
     sums = {}
-    for arm, (raw, trimmed) in question.weights.items():
+    for arm, (raw, trimmed, _, _) in question.standing.weights.items():
         capped = raw if trimmed is raw else only(combine("a < b", a=trimmed, b=raw), f)
         totals = [Total(node, groups) for node in (question.weighting.t, raw, trimmed, capped)]
         ess = apply("weights/effective_size", "ess", r=trimmed, f=f, grp=groups)
@@ -48,8 +49,8 @@ def note_weights(question: Question) -> None:
     cohort, notes, choices = question.cohort, question.notes, question.choices
     for arm, nodes in weight_sums(question).items():
         target, raw, trimmed, capped, ess = (cohort.rows.value(node) for node in nodes)
-        source = question.weighting.source(arm).plural
-        people = cohort.people(question.setting.sources, arm)
+        own = question.standing.weights[arm]
+        source, people = own.source.plural, own.people
         if choices.trim or choices.trim_quantile:
             notes.add(
                 f"Trimming capped {capped.sum():,.0f} of the {people.total():,} {source}, and "
@@ -72,6 +73,19 @@ def note_weights(question: Question) -> None:
                 f"The weights of the {source} add up to {raw.sum() / target.sum():.0%} of the "
                 "target. Much of the target is unlike them, so the estimate extrapolates."
             )
+
+
+def note_followers(question: Question) -> None:
+    for course in question.standing.courses.values():
+        counts = [
+            (visit, round(sum(stage.census.values())), round(stage.followers))
+            for visit, stage in zip(course.numbers, course.stages, strict=False)
+        ]
+        question.notes.followers |= {(course.name, visit): own for visit, *own in counts}
+        each = "; ".join(f"{visit:g}: {kept:,} of {came:,}" for visit, came, kept in counts)
+        question.notes.add(
+            f"Of those who come to each visit on {course.name!r}, so many follow it there. {each}."
+        )
 
 
 def lonely_groups(question: Question, masses: Masses) -> set[int]:

@@ -17,12 +17,12 @@ from cfsql.notes import Notes
 from cfsql.nuisance.models import GLM, Known
 
 if TYPE_CHECKING:
-    from cfsql.analyses.question import Arm, Question
+    from cfsql.analyses.question import Question
 
 _MOST_CHANGES_SHOWN = 3
 
 
-def gaps(question: Question, is_lasting: bool = False) -> dict[Arm, list[Gap]]:
+def gaps(question: Question, is_lasting: bool = False) -> dict[int | None, list[Gap]]:
     """With `is_lasting`, a score counts only if it is a plain function of the data's columns."""
     weighting = question.weighting
     reach = Reach(question.cohort, question.columns.covariates, weighting.target)
@@ -30,7 +30,7 @@ def gaps(question: Question, is_lasting: bool = False) -> dict[Arm, list[Gap]]:
     is_plain = all(isinstance(model.given, GLM) for model in models)
     is_read = not any(isinstance(model.given, Known) for model in models)
     found = {}
-    for arm in question.arms:
+    for arm in question.levels:
         source = weighting.source(arm)
         found[arm] = reach.gaps(source)
         if source.where is not weighting.target.where and (
@@ -69,7 +69,7 @@ def change(question: Question, inside: Node) -> Change:
         return Change(sizes[1] / sizes[0], [column.name for column in columns], whole, part)
 
 
-def inside_of(found: dict[Arm, list[Gap]]) -> Node:
+def inside_of(found: dict[int | None, list[Gap]]) -> Node:
     return negation(any_of([gap.where for own in found.values() for gap in own]))
 
 

@@ -1,8 +1,10 @@
 """Refuses options that cannot go together, by name."""
 
 from cfsql.analyses.options import Choices
+from cfsql.analyses.policies import Policy, Strategy, Uptake
 from cfsql.analyses.reading import Reading, uses_draws
 from cfsql.analyses.specification import Specification
+from cfsql.data.events import read_horizons
 from cfsql.data.samples import TRIAL
 from cfsql.data.values import Outcome
 from cfsql.errors import SpecificationError
@@ -46,6 +48,50 @@ def require_compatible(
         notes.add("The target's published means are taken to be exact.")
 
 
+def horizons(
+    specification: Specification, choices: Choices, reading: Reading
+) -> list[float | None]:
+    """In order. There is none without an `Event`."""
+    event = specification.stack.roles.event
+    _refuse(choices.horizons and not event, "`horizon` needs an `Event` as the outcome.")
+    if event is None or reading.is_diagnostic:
+        return [None]
+    found = choices.horizons or ([] if event.horizon is None else read_horizons(event.horizon))
+    _refuse(
+        not found and not (reading.is_of_hazards and not reading.weighs_censoring(specification)),
+        "This needs a `horizon`. Give it to the `Event`, or to the question.",
+    )
+    _refuse(
+        found[1:] and (choices.tilt or not reading.takes_horizons),
+        "Several horizons serve `mean`, `effect`, `evaluate` and `hazard_ratio`, with no `tilt`. "
+        f"Choose one for this question, as in `horizon={found[-1] if found else 1:g}`.",
+    )
+    return [*found] or [None]
+
+
+def require_policy(
+    specification: Specification, policy: Policy, choices: Choices, reading: Reading
+) -> None:
+    name = f"`{type(policy).__name__}`"
+    _refuse(
+        reading.is_diagnostic,
+        f"The diagnostics are of the arms at the first visit, so they take levels, and no {name}.",
+    )
+    asked = {
+        **{f"`{own}`": own not in ("naive", "om", "ipw", "dr") for own in choices.estimators},
+        "`tilt`": choices.tilt,
+        "Posterior draws": uses_draws(specification, choices, reading),
+        "`common_support`": choices.common_support and isinstance(policy, Strategy),
+        "`Means`": any(one.is_means for one in specification.stack.inputs)
+        and any(
+            isinstance(own, str)
+            for own in (policy.values if isinstance(policy, Uptake) else [policy.rule])
+        ),
+    }
+    for option, is_asked in asked.items():
+        _refuse(is_asked, f"{option} cannot go with {name}.")
+
+
 def _check_tilt(specification: Specification, setting: Setting) -> None:
     where = "`setting='joint'`" if setting.is_joint else f"`population={setting.population!r}`"
     _refuse(
@@ -73,10 +119,15 @@ def _check_draws(
             "`outcome_model=cfsql.Bayes()` or `cfsql.BART()`.",
         )
     _refuse(
+        has_draws and specification.censors,
+        "Posterior draws cannot go with an `Event` or `missing_outcome`, as they take no "
+        "censoring weights. Use a regression or a learner as the `outcome_model`.",
+    )
+    _refuse(
         choices.finite_population and "pred" not in choices.estimators,
         "`finite_population` is for `estimator='pred'`.",
     )
-    models = [model, specification.selection_model, *specification.treatment_models.values()]
+    models = specification.models
     _refuse(
         choices.bootstrap and (has_draws or any(isinstance(own.given, BART) for own in models)),
         "`bootstrap` cannot go with posterior draws, which have their own intervals.",

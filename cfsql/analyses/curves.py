@@ -11,7 +11,8 @@ from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.evaluation import open_evaluation, read_thresholds
 from cfsql.analyses.metrics import Performance
 from cfsql.analyses.options import Choices, checked_number, several
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.policies import Under
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import EVERYONE, Array, Key, Node, apply, combine, number
@@ -33,7 +34,7 @@ def _quantiles(question: Question, x: Node, shares: Array, key: Key = EVERYONE) 
 
 
 def _curves(
-    question: Question, arms: Sequence[Arm]
+    question: Question, arms: Sequence[Under]
 ) -> Iterator[tuple[dict[str, object], Masses, Scored]]:
     for estimator, arm, model in product(question.choices.estimators, arms, question.scores):
         for tilt in question.tilts(arm):
@@ -121,7 +122,7 @@ def calibration(
 
 def _open_binary(
     specification: Specification, predictions: object, under: object, choices: Choices, verb: str
-) -> tuple[Question, list[Arm]]:
+) -> tuple[Question, list[Under]]:
     question, arms = open_evaluation(specification, predictions, under, choices, verb)
     if not question.outcome.is_binary:
         raise SpecificationError(

@@ -100,7 +100,8 @@ class Variables(NamedTuple):
 
 
 def integrated(question: Question, terms: Sequence[Term], sides: list[Masses]) -> Draft:
-    if not isinstance(question.specification.outcome_model.given, GLM) or question.cohort.gaps:
+    has_gaps = question.cohort.gaps - {question.stack.outcome}
+    if not isinstance(question.specification.outcome_model.given, GLM) or has_gaps:
         raise SpecificationError(
             "`Density` needs a regression as its `outcome_model`, and no missing covariates."
         )
@@ -174,7 +175,9 @@ def _variables(
 ) -> Variables:
     stack, names = question.stack, question.stack.catalog.names
     texts: dict[Variable, str] = {}
-    for term, arm in product([*terms, *question.specification.outcome_model.terms], question.arms):
+    for term, arm in product(
+        [*terms, *question.specification.outcome_model.terms], question.levels
+    ):
         for part in term.parts:
             variable, text = variable_of(stack, part, arm=arm), part.text
             if stack.treatment and arm is not None and stack.reads_treatment(text):

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from cfsql.analyses import cautions
 from cfsql.analyses.effects import read_arms
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.builder.script import as_numbers
+from cfsql.data.arms import Arm
 from cfsql.data.terms import Term
 from cfsql.errors import SpecificationError
 from cfsql.results import Result

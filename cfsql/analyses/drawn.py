@@ -13,7 +13,7 @@ import numpy as np
 
 from cfsql import progress
 from cfsql.analyses.imputing import imputing
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.builder.nodes import (
     ONE,
     TRUE,
@@ -28,6 +28,7 @@ from cfsql.builder.nodes import (
     only,
     times,
 )
+from cfsql.data.arms import Arm
 from cfsql.data.values import check_probability, log_odds
 from cfsql.engines.quantiles import spline_knots
 from cfsql.errors import SpecificationError
@@ -96,7 +97,7 @@ class Draws:
 
     def _sample(self, arm: Arm, with_propensity: bool) -> Outcome:
         model, fitter = self._question.specification.outcome_model, self._fitter
-        task, under = self._question.expectations(arm).task()
+        task, under = self._question.standing.expectations(arm).task()
         fitter.require_support(model, task.rows, self._weighting.target, task.size, under)
         fitted, wanted = (
             tuple(r.node for r in fitter.regressors(model, own)[1:]) for own in (None, under)

@@ -6,8 +6,9 @@ from itertools import product
 
 from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.options import Choices, several
+from cfsql.analyses.policies import Under
 from cfsql.analyses.posterior import MassesOf, PosteriorAnswer
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading, uses_draws
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import apply, combine
@@ -16,13 +17,13 @@ from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import mean_of
 from cfsql.results import Result
 
-_READING = Reading(takes_draws=True, has_tipping_points=True)
+_READING = Reading(takes_draws=True, takes_horizons=True, has_tipping_points=True)
 
 
 def mean_line(
     question: Question,
     estimator: str,
-    arm: Arm,
+    arm: Under,
     tilt: float | None = None,
     masses_of: MassesOf | None = None,
 ) -> Line:
@@ -35,7 +36,7 @@ def mean_line(
 
 
 def mean_lines(
-    question: Question, arms: Sequence[Arm], masses_of: MassesOf | None = None
+    question: Question, arms: Sequence[Under], masses_of: MassesOf | None = None
 ) -> list[Line]:
     pairs = product(question.choices.estimators, arms)
     return [
@@ -43,10 +44,12 @@ def mean_lines(
     ]
 
 
-def _answer(question: Question, lines_of: Callable[[MassesOf], list[Line]]) -> Result:
+def _answer(question: Question, lines_of: Callable[..., list[Line]]) -> Result:
     if uses_draws(question.specification, question.choices, question.reading):
-        return PosteriorAnswer(question, lines_of).posterior()
-    return answer(question, lines_of(question.masses))
+        return PosteriorAnswer(
+            question, lambda masses_of: lines_of(question, masses_of=masses_of)
+        ).posterior()
+    return answer(question, [line for own in question.at_each_horizon() for line in lines_of(own)])
 
 
 def contrast(name: str, line: Line, baseline: Line) -> Estimand:
@@ -61,7 +64,7 @@ def contrast(name: str, line: Line, baseline: Line) -> Estimand:
     return Estimand(node, "log", sides, tuple(shares))
 
 
-def read_arms(question: Question, under: object) -> list[Arm]:
+def read_arms(question: Question, under: object) -> list[Under]:
     return list(dict.fromkeys(question.arm(level) for level in several("under", under)))
 
 
@@ -69,10 +72,10 @@ def mean(specification: Specification, under: object, choices: Choices) -> Resul
     question = Question(specification, choices, _READING)
     arms = read_arms(question, under)
     question.prepare(arms)
-    return _answer(question, partial(mean_lines, question, arms))
+    return _answer(question, partial(mean_lines, arms=arms))
 
 
-def reference_arm(question: Question, arms: Sequence[Arm], versus: object) -> Arm:
+def reference_arm(question: Question, arms: Sequence[Under], versus: object) -> Under:
     """It may go unnamed if just one other arm remains."""
     levels = question.stack.treatment.known_levels if question.stack.treatment else []
     others = [level for at, level in enumerate(levels) if at not in arms]
@@ -89,11 +92,11 @@ def effect(specification: Specification, under: object, versus: object, choices:
     arms = read_arms(question, under)
     reference = reference_arm(question, arms, versus)
     question.prepare([*arms, reference])
-    return _answer(question, partial(effect_lines, question, arms, reference))
+    return _answer(question, partial(effect_lines, arms=arms, reference=reference))
 
 
 def effect_lines(
-    question: Question, arms: Sequence[Arm], reference: Arm, masses_of: MassesOf | None = None
+    question: Question, arms: Sequence[Under], reference: Under, masses_of: MassesOf | None = None
 ) -> list[Line]:
     """One grid of tilts moves all arms together. With one for each arm, every pair is compared."""
     names = ["difference", "ratio", "odds_ratio"] if question.outcome.is_binary else ["difference"]

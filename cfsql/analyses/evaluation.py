@@ -8,7 +8,8 @@ from cfsql.analyses.calibration import FITTED
 from cfsql.analyses.effects import contrast, read_arms
 from cfsql.analyses.metrics import CONTINUOUS, Performance, has_threshold, read_metrics
 from cfsql.analyses.options import Choices, checked_number, several
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.policies import Under
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.scores import read_scores
 from cfsql.analyses.specification import Specification
@@ -21,7 +22,7 @@ from cfsql.results import Result
 
 def open_evaluation(
     specification: Specification, predictions: object, under: object, choices: Choices, verb: str
-) -> tuple[Question, list[Arm]]:
+) -> tuple[Question, list[Under]]:
     choices.refuse_targeted(verb)
     question = Question(
         specification,
@@ -30,6 +31,7 @@ def open_evaluation(
             read_scores(specification, predictions),
             side="test",
             has_tipping_points=verb == "evaluate",
+            takes_horizons=verb == "evaluate",
         ),
     )
     arms = read_arms(question, under)
@@ -47,7 +49,8 @@ def evaluate(
 ) -> Result:
     wanted = Wanted(metrics, threshold)
     question, arms = open_evaluation(specification, predictions, under, choices, "evaluate")
-    return answer(question, wanted.lines(question, arms))
+    views = question.at_each_horizon()
+    return answer(question, [line for view in views for line in wanted.lines(view, arms)])
 
 
 def read_thresholds(given: object) -> list[float]:
@@ -71,7 +74,7 @@ class Wanted:
             )
         self._thresholds = read_thresholds(threshold)
 
-    def lines(self, question: Question, arms: Sequence[Arm]) -> list[Line]:
+    def lines(self, question: Question, arms: Sequence[Under]) -> list[Line]:
         usual = ["mse", "auc"] if question.outcome.is_binary else ["mse"]
         self.metrics = self.metrics or read_metrics(usual)
         _require_defined(question, self.metrics, self._thresholds)
@@ -84,7 +87,7 @@ class Wanted:
         ]
 
     def _lines(
-        self, question: Question, estimator: str, arm: Arm, tilt: float | None
+        self, question: Question, estimator: str, arm: Under, tilt: float | None
     ) -> Iterator[Line]:
         masses = question.masses(estimator, arm, tilt)
         each = {name: Performance(question, masses, own) for name, own in question.scores.items()}

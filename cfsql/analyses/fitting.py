@@ -8,7 +8,8 @@ from cfsql.analyses.answer import Answer
 from cfsql.analyses.density import Density
 from cfsql.analyses.freezing import freeze
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.policies import Policy, Under
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.data.terms import Part, Term
@@ -37,7 +38,7 @@ class Recipe:
         """What the nuisance models need beside `by`."""
         return () if self.by else self.terms
 
-    def draft(self, question: Question, arms: list[Arm]) -> stages.Draft:
+    def draft(self, question: Question, arms: list[Under]) -> stages.Draft:
         if any(question.tilts(arm)[1:] for arm in arms):
             raise SpecificationError(
                 "`fit` gives one model, so it takes one `tilt` for each arm. Call it for each "
@@ -45,6 +46,8 @@ class Recipe:
             )
         if question.choices.tilt and isinstance(self.given, Density):
             raise SpecificationError("`Density` cannot take a `tilt`. Use a regression or `Cells`.")
+        if isinstance(self.given, Density) and any(isinstance(arm, Policy) for arm in arms):
+            raise SpecificationError("`Density` takes a level, and no `Uptake` or `Strategy`.")
         sides = [question.masses(self.estimator, arm, *question.tilts(arm)) for arm in arms]
         if isinstance(self.given, GLM):
             encoding = freeze(question, self.terms, stages.population(question, sides))
@@ -129,7 +132,7 @@ def fit(
     return Model(_contents(question, recipe, arms, is_factual))
 
 
-def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: bool) -> Contents:
+def _contents(question: Question, recipe: Recipe, arms: list[Under], is_factual: bool) -> Contents:
     draft = recipe.draft(question, arms)
     overall = effects.mean_line(question, recipe.estimator, arms[0], question.tilts(arms[0])[0])
     if isinstance(recipe.given, Learner):
@@ -156,6 +159,8 @@ def _contents(question: Question, recipe: Recipe, arms: list[Arm], is_factual: b
             for record, group in zip(records, question.groups, strict=True)
         ]
     labels = {name: records[0][name] for name in ("estimator", "setting", "population", *named)}
+    if question.outcome.horizon:
+        labels["horizon"] = question.outcome.horizon
     whole = records if recipe.by else records[:1]
     labels |= {
         "metric": "difference" if arms[1:] else "mean",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.builder.nodes import (
     EVERYONE,
     FALSE,
@@ -18,6 +18,7 @@ from cfsql.builder.nodes import (
     negation,
     only,
 )
+from cfsql.data.arms import Arm
 from cfsql.data.cohort import is_present
 from cfsql.errors import DataError, count
 from cfsql.inference.masses import Masses
@@ -41,8 +42,8 @@ def imputing(question: Question, estimator: str, arm: Arm) -> Masses:
     people = cohort.people(setting.sources)
     if estimator != "sate":
         people += cohort.people(set(setting.targets) - set(setting.sources), treated)
-    shared = (cohort.design.f, cohort.groups, question.expectations(arm))
-    source, sources = weighting.source(arm).where, cohort.people(setting.sources, arm)
+    shared = (cohort.design.f, cohort.groups, question.standing.expectations(arm))
+    source, sources = weighting.source(arm), cohort.people(setting.sources, arm)
     return Masses(estimator, t, only(took, t), t, source, *shared, people, sources)
 
 

@@ -11,6 +11,7 @@ from sqlglot import exp
 
 from cfsql.builder.formulas import Formula
 from cfsql.data import expressions
+from cfsql.data.events import read_horizons
 from cfsql.errors import SpecificationError, require_choice, suggestion, whole_number
 from cfsql.inference.masses import ESTIMATORS
 from cfsql.inference.targeting import TARGETED
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
         setting: "transport" (the default with a trial), "observational" or "joint".
         population: "target" (the default), "all", "trial" or "treated".
         by: One or more columns or expressions, for an estimate in each subgroup.
+        horizon: For an `Event`, one or more, in place of its own.
         normalize: Whether to scale the weights to add up to the target. True by default.
         trim: Cap the weights at this multiple of their mean.
         trim_quantile: Cap the weights at this quantile.
@@ -49,6 +51,7 @@ class Options(TypedDict, total=False):
     setting: str | None
     population: str | None
     by: str | Sequence[str] | None
+    horizon: float | Sequence[float] | None
     normalize: bool
     trim: float | None
     trim_quantile: float | None
@@ -67,6 +70,7 @@ class Choices:
     setting: str | None
     population: str | None
     by: list[str]
+    horizons: list[float]
     normalize: bool
     trim: float | None
     trim_quantile: float | None
@@ -154,6 +158,7 @@ def read_options(given: Options, verb: str = "", refused: Collection[str] = ()) 
         given.get("setting"),
         given.get("population"),
         _by(given.get("by")),
+        [] if given.get("horizon") is None else read_horizons(given["horizon"]),
         _flag(given, "normalize", True),
         *_trims(given.get("trim"), given.get("trim_quantile"), estimators),
         _flag(given, "common_support", False),

@@ -9,10 +9,10 @@ import polars as pl
 from cfsql.analyses import cautions, common_support
 from cfsql.analyses.diagnostics import Diagnostic
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import Array, Node, Total, apply, combine, number, only
 from cfsql.builder.relations import relation
+from cfsql.data.arms import Arm
 from cfsql.data.values import check_probability, log_odds
 from cfsql.display import Shown
 from cfsql.engines.quantiles import quantiles
@@ -84,8 +84,8 @@ class _Survey(Diagnostic):
     def weights(self, arm: Arm) -> None:
         """As they are before normalising, so that each is the number of people it stands for."""
         question, cohort = self.question, self.question.cohort
-        question.r(arm)
-        source, r = question.weighting.source(arm), question.weights[arm][1]
+        question.standing.r(arm)
+        source, r = question.weighting.source(arm), question.standing.weights[arm].trimmed
         target, _, total, _, ess = map(cohort.rows.value, cautions.weight_sums(question)[arm])
         people = cohort.people(question.setting.sources, arm)
         columns = {f"grp_{at}": code for at, code in enumerate(cohort.groups.codes)}
@@ -242,7 +242,7 @@ class _Survey(Diagnostic):
 def overlap(specification: Specification, under: object, choices: Choices) -> Overlap:
     survey = _Survey(specification, under, choices, specification.covariates)
     question = survey.question
-    for arm in question.arms:
+    for arm in question.levels:
         survey.weights(arm)
     for chance in question.weighting.chances():
         survey.scores(chance)

@@ -14,12 +14,13 @@ from sqlglot import exp
 from cfsql.analyses import effects
 from cfsql.analyses.answer import Line, answer
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.analyses.specification import Asked, Specification
 from cfsql.builder import published
 from cfsql.builder.algebra import Tree
 from cfsql.builder.literals import decoded, literal
 from cfsql.builder.nodes import Node
+from cfsql.data.arms import Arm
 from cfsql.data.expressions import as_text
 from cfsql.data.variables import Factor
 from cfsql.engines.shelf import FORMAT_VERSION, Shelf
@@ -32,8 +33,8 @@ def _question(specification: Specification, choices: Choices) -> tuple[Question,
     survey = Question(specification, choices)
     survey.prepare(None)
     question = Question(specification, choices)  # whose pooled terms are set to each arm
-    question.prepare(survey.arms)
-    return question, list(survey.arms)
+    question.prepare(survey.levels)
+    return question, list(survey.levels)
 
 
 class _Columns:

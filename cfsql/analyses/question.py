@@ -8,32 +8,28 @@ from dataclasses import replace
 
 from cfsql.analyses import common_support, compatibility
 from cfsql.analyses.options import Choices
+from cfsql.analyses.policies import Policy, Under
 from cfsql.analyses.reading import Columns, Reading, Score, Scored
 from cfsql.analyses.sensitivity import filled
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import ONE, TRUE, Node, apply, only, times
+from cfsql.analyses.standing import Standing
+from cfsql.builder.nodes import ONE, TRUE, Node, times
 from cfsql.data.arms import arm_text, find_arm, treated_arm
 from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.design import Design
 from cfsql.data.terms import Term, parts_of
 from cfsql.data.units import COUNT, Units
-from cfsql.data.values import check_outcome, check_probability, log_odds
+from cfsql.data.values import Outcome, check_outcome, check_probability, log_odds
 from cfsql.data.variables import Variable
 from cfsql.errors import DataError, SpecificationError, count
-from cfsql.inference import trimming
 from cfsql.inference.masses import Masses
-from cfsql.inference.outcomes import Expectations
 from cfsql.inference.selection import OF_RAW_WEIGHTS
 from cfsql.inference.setting import choose_setting
-from cfsql.inference.targeting import TARGETED, Targeting
-from cfsql.inference.tilt import Tilt
 from cfsql.inference.weights import Weighting, case_weight
 from cfsql.notes import Notes
 from cfsql.nuisance.fitter import Conditions, Fitter, Memory
 from cfsql.nuisance.models import Cells, Known
 from cfsql.nuisance.support import lacking
-
-Arm = int | None
 
 
 class Question:
@@ -49,8 +45,10 @@ class Question:
         compatibility.require_compatible(
             specification, self.setting, choices, self.reading, self.notes
         )
+        self.horizons = compatibility.horizons(specification, choices, self.reading)
+        self.weighs_censoring = self.reading.weighs_censoring(specification)
         self.columns = Columns(specification, self.setting, choices, self.reading)
-        if specification.treated is not None:
+        if specification.treated is not None and not self.stack.history:
             self.arm(specification.treated, "treated")
         self.units: Units | None = None
         self.scores: dict[str, Scored] = {}
@@ -62,7 +60,7 @@ class Question:
         """Those that the question reads."""
         return list(self.columns.needs.samples)
 
-    def arm(self, level: object, option: str = "under") -> Arm:
+    def arm(self, level: object, option: str = "under") -> Under:
         treatment = self.stack.treatment
         if treatment is None:
             if level is not None:
@@ -72,12 +70,22 @@ class Question:
             raise SpecificationError(
                 f"Say which level of `{treatment.text}` you mean, with `{option}=`."
             )
+        if isinstance(level, Policy):
+            compatibility.require_policy(self.specification, level, self.choices, self.reading)
+            return level
         return find_arm(treatment, level, option)
 
-    def arm_text(self, arm: Arm) -> str | None:
-        return None if arm is None else arm_text(self.cohort.treatment.level(arm))
+    def arm_text(self, arm: Under) -> str | None:
+        if isinstance(arm, int):
+            return arm_text(self.cohort.treatment.level(arm))
+        return None if arm is None else str(arm)
 
-    def tilts(self, arm: Arm) -> Sequence[float | None]:
+    @property
+    def levels(self) -> list[int | None]:
+        """The arms of the treatment at the first visit that the question must reach."""
+        return self.columns.levels(self.arms)
+
+    def tilts(self, arm: Under) -> Sequence[float | None]:
         asked = self._asked_tilts(arm)
         if not (self.reading.has_tipping_points and asked[1:]):
             return asked
@@ -85,7 +93,7 @@ class Question:
         step = 0.5 if outcome.is_binary else 1.5 / (outcome.high - outcome.low or 1)
         return filled([own or 0.0 for own in asked], 0 if self.choices.tilt_function else step)
 
-    def _asked_tilts(self, arm: Arm) -> Sequence[float | None]:
+    def _asked_tilts(self, arm: Under) -> Sequence[float | None]:
         """An arm that a dict of tilts leaves out has none."""
         given = self.choices.tilt
         if not isinstance(given, dict):
@@ -97,11 +105,11 @@ class Question:
             )
         return by_arm.get(arm, [0.0])
 
-    def prepare(self, arms: Sequence[Arm] | None, naive_ignores_arm: bool = False) -> None:
+    def prepare(self, arms: Sequence[Under] | None, naive_ignores_arm: bool = False) -> None:
         """Read and check the rows. Without `arms`, the question is of all that the source has."""
         specification, stack, setting = self.specification, self.stack, self.setting
-        self._naive_ignores_arm, columns = naive_ignores_arm, self.columns
-        columns.add_pooled_terms(arms or ())
+        self.naive_ignores_arm, columns = naive_ignores_arm, self.columns
+        columns.add_arms(arms or ())
         stack.snapshot()
         self.notes.add(*stack.notes, *stack.catalog.notes.values())
         design, missing = Design(stack, setting.samples), specification.missing
@@ -109,18 +117,20 @@ class Question:
             design, columns.needs, columns.by, missing, self.notes, specification.rows
         )
         found = sorted({arm for sample in setting.sources for arm in self.cohort.arms(sample)})
-        self.arms: Sequence[Arm] = (found or [None]) if arms is None else arms
+        self.arms: Sequence[Under] = (found or [None]) if arms is None else arms
         self.freedom = {sample: design.degrees_of_freedom(sample) for sample in setting.samples}
         # The people that a row stands for, in the sample or in a bootstrap replicate.
         self._people = times(design.f, COUNT if self.choices.bootstrap else ONE)
         if self.choices.common_support:
             self.cohort = self.cohort.within(common_support.restriction(self), columns.by)
         if not self.reading.is_diagnostic:
-            self.outcome = check_outcome(self.cohort, setting.sources)
+            self.outcome = self._outcome(self.horizons[-1])
             compatibility.require_standardizable(specification, self.choices, self.outcome)
+        for mix in columns.mixes.values():
+            mix.check(self.cohort)
         fitter = self._open_models()
         if columns.is_numbered:
-            for model, _ in columns.models:  # cells may read more columns, so they come first
+            for model in columns.all_models:  # cells may read more columns, so they come first
                 if isinstance(model.given, Cells):
                     fitter.factors(model)
             self.units = fitter.units = specification.units(
@@ -133,6 +143,17 @@ class Question:
             if score.is_conditioned_on
         }
         self._check_models()
+
+    def _outcome(self, horizon: float | None) -> Outcome:
+        return check_outcome(self.cohort, self.setting.sources, horizon, self.weighs_censoring)
+
+    def at_each_horizon(self) -> list[Question]:
+        """The question itself is of the last."""
+        views = [copy(self) for _ in self.horizons[:-1]]
+        for view, horizon in zip(views, self.horizons, strict=False):
+            view.outcome = self._outcome(horizon)
+            view._open_models()
+        return [*views, self]
 
     def within(self, condition: Node, choices: Choices, predictors: Sequence[Term]) -> Question:
         """A fit on some of the numbered rows, with nuisance models of its own."""
@@ -151,12 +172,12 @@ class Question:
         part._check_models()
         return part
 
-    def seen_from(self, setting: str, notes: Notes, arms: Sequence[Arm]) -> Question:
+    def seen_from(self, setting: str, notes: Notes, arms: Sequence[Under]) -> Question:
         """The same rows and population, in a setting that uses some of the sources."""
         view = copy(self)
         view.setting = choose_setting(self.stack, setting, self.setting.population)
         view.notes, view.arms = notes, arms
-        view._naive_ignores_arm = bool(self.scores) and setting == "observational"
+        view.naive_ignores_arm = bool(self.scores) and setting == "observational"
         view._open_models()
         view._check_models()
         return view
@@ -172,6 +193,7 @@ class Question:
 
     def _open_models(self, memory: Memory | None = None) -> Fitter:
         specification, setting, conditions = self.specification, self.setting, self._conditions
+        conditions.terms = list(dict.fromkeys([*conditions.terms, *self.columns.policy_terms]))
         conditions.parts = list(dict.fromkeys([*conditions.parts, *parts_of(conditions.terms)]))
         raw = setting.population == "all" or isinstance(specification.selection_model.given, Known)
         c = case_weight(
@@ -192,10 +214,7 @@ class Question:
             self._people,
             is_strict=not self.reading.is_diagnostic,
         )
-        # The weights of each arm before and after trimming.
-        self.weights: dict[Arm, tuple[Node, Node]] = {}
-        self._expectations: dict[Arm, Expectations] = {}
-        self._tilts: dict[tuple[Arm, float], Tilt] = {}
+        self.standing = Standing(self, self._people)
         self._require_rows()
         return fitter
 
@@ -217,8 +236,8 @@ class Question:
                 f"There are 0 {target.noun}s, with {level}. Check that level, or the population."
             )
         self.groups = sorted(wanted)
-        is_factual = self._naive_ignores_arm and self.choices.estimators == ["naive"]
-        for arm in [None] if is_factual else self.arms:
+        is_factual = self.naive_ignores_arm and self.choices.estimators == ["naive"]
+        for arm in [None] if is_factual else self.levels or [None]:
             source, have = self.weighting.source(arm), cohort.people(setting.sources, arm)
             if not have:
                 raise DataError(
@@ -244,68 +263,16 @@ class Question:
         if (estimators - {"naive", "ipw"} or self.choices.tilt) and not self.reading.is_diagnostic:
             models.append(outcome_model)
             given = outcome_model.given
-            if isinstance(given, Known) and isinstance(given.value, str) and len(self.arms) > 1:
+            if isinstance(given, Known) and isinstance(given.value, str) and len(self.levels) > 1:
                 raise SpecificationError(
                     "One known column cannot be the outcome model of several arms. Give one for "
                     "each, as `Known({level: column})`."
                 )
+        is_censored = not self.reading.is_diagnostic and self.outcome.is_known is not TRUE
+        if is_censored and estimators != {"naive"}:
+            models.append(self.specification.censoring_model)
         for model in models:
             self.weighting.fitter.warn_if_lacking(model)
 
-    def expectations(self, arm: Arm) -> Expectations:
-        model, covariates = self.specification.outcome_model, self.specification.covariates
-        return self._expectations.setdefault(
-            arm, Expectations(self.weighting, model, covariates, self.outcome, arm)
-        )
-
-    def masses(self, estimator: str, arm: Arm, tilt: float | None = None) -> Masses:
-        cohort, weighting, setting = self.cohort, self.weighting, self.setting
-        expectations = self.expectations(arm)
-        shared = (cohort.design.f, cohort.groups, expectations)
-        if estimator == "naive":
-            own_arm = None if self._naive_ignores_arm else arm
-            rows = cohort.having(setting.sources, own_arm)
-            c = only(rows, weighting.fitter.c)
-            people = cohort.people(setting.sources, own_arm)
-            return Masses(estimator, c, c, c, rows, *shared, people, people)
-        source, t = weighting.source(arm), weighting.t
-        is_modelled = (
-            set(self.choices.estimators) - {"naive", "ipw"}
-            and not self.specification.outcome_model.draws
-        )
-        if is_modelled and source.where is not weighting.target.where:
-            expectations.mu  # noqa: B018  fitted first, as it shows most plainly what a source lacks
-        r, unscaled = self.r(arm), self._trimmed(arm)
-        others = {s for s in setting.targets if not self.stack.samples[s].is_means} - set(
-            setting.sources
-        )
-        people = cohort.people(setting.sources) + cohort.people(others, weighting.target_arm)
-        sources = cohort.people(setting.sources, arm)
-        masses = Masses(estimator, t, r, unscaled, source.where, *shared, people, sources)
-        if estimator in TARGETED and r is not t:
-            masses.targeted = Targeting(expectations, self.groups, self.r).mu(estimator)
-        if tilt and r is not t:
-            if (arm, tilt) not in self._tilts:
-                function = self.choices.tilt_function
-                self._tilts[arm, tilt] = Tilt(tilt, function, expectations, t, r, source.where)
-            return masses.under(self._tilts[arm, tilt], self.choices.normalize)
-        return masses
-
-    def r(self, arm: Arm) -> Node:
-        """An arm's weights, trimmed and normalised as the options say."""
-        r, t = self._trimmed(arm), self.weighting.t
-        if self.choices.normalize and r is not t:
-            return apply("weights/normalize", "r", r=r, t=t, grp=self.cohort.groups)
-        return r
-
-    def _trimmed(self, arm: Arm) -> Node:
-        if arm not in self.weights:
-            choices = self.choices
-            r = trimmed = self.weighting.r(arm)
-            rows = (self.cohort, r, self._people, self.weighting.source(arm).where)
-            if choices.trim:
-                trimmed = trimming.at_multiple(*rows, choices.trim)
-            elif choices.trim_quantile:
-                trimmed = trimming.at_quantile(*rows, choices.trim_quantile)
-            self.weights[arm] = (r, trimmed)
-        return self.weights[arm][1]
+    def masses(self, estimator: str, arm: Under, tilt: float | None = None) -> Masses:
+        return self.standing.masses(estimator, arm, tilt)

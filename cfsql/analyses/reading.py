@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cfsql.analyses.options import Choices
+from cfsql.analyses.policies import Policy, Strategy, Under, Uptake
+from cfsql.analyses.rules import Rule
 from cfsql.analyses.specification import Specification
+from cfsql.analyses.uptake import Mix
 from cfsql.builder.nodes import Node
 from cfsql.data.cohort import Needs
 from cfsql.data.samples import OBSERVATIONAL
@@ -18,6 +21,7 @@ from cfsql.data.stack import Side, Stack
 from cfsql.data.terms import Part, Term, columns_of, parts_of
 from cfsql.data.variables import Factor, Variable
 from cfsql.engines.base import NUMBERS
+from cfsql.errors import SpecificationError
 from cfsql.inference.masses import OF_DRAWS
 from cfsql.inference.setting import Setting
 from cfsql.nuisance.basis import variable_of
@@ -87,6 +91,15 @@ class Reading:
     compares: bool = False
     # Whether the result has tipping points, which need tilts between those asked for.
     has_tipping_points: bool = False
+    takes_horizons: bool = False
+    # Whether the question is of hazards, which need no horizon, and not of risks.
+    is_of_hazards: bool = False
+
+    def weighs_censoring(self, specification: Specification) -> bool:
+        """A Cox model copes with censoring by itself, unless the user has a model of it."""
+        model = specification.censoring_model
+        is_modelled = not model.is_default and bool(model.terms or model.known_values)
+        return specification.censors and (is_modelled or not self.is_of_hazards)
 
     @property
     def conditions(self) -> list[Term]:
@@ -138,6 +151,8 @@ class Columns:
         stack.begin(
             [text for texts in own for text in texts], reading.side, self.is_numbered, has_outcome
         )
+        self.mixes: dict[Uptake, Mix] = {}
+        self.rules: dict[Strategy, Rule] = {}
         self.by = [stack.catalog.factor(text) for text in choices.by]
         self.needs = self._find_needs()
         for name in columns_of(stack.catalog.names, reading.conditions):
@@ -153,6 +168,8 @@ class Columns:
         models = [(specification.outcome_model, setting.samples)]
         if self._reading.is_diagnostic and specification.missing != "drop":
             models = []
+        if models and self._reading.weighs_censoring(specification):
+            models.append((specification.censoring_model, setting.sources))
         if len(setting.samples) > 1 or specification.selection == "calibration":
             selection = specification.selection_model
             models.append((selection, own if selection.known_values else setting.samples))
@@ -169,6 +186,10 @@ class Columns:
         needs = Needs()
         if stack.has_outcome and (not reading.is_diagnostic or stack.has_any(stack.outcome)):
             needs.add(stack.outcome, setting.sources)
+            if stack.time:
+                needs.add(stack.time, setting.sources)
+            if stack.roles.missing_outcome:
+                needs.optional.add(stack.outcome)
         if stack.treatment:
             treated = setting.targets if setting.population == "treated" else ()
             needs.add(stack.treatment, setting.sources + treated)
@@ -200,7 +221,40 @@ class Columns:
         regresses = model.option == "outcome_model" and model.known_values and self._reading.scores
         return parts_of(self._specification.covariates if regresses else model.terms)
 
-    def add_pooled_terms(self, arms: Sequence[int | None]) -> None:
+    def add_arms(self, arms: Sequence[Under]) -> None:
+        specification, setting = self._specification, self._setting
+        if len({str(arm) for arm in arms if isinstance(arm, Policy)}) < len(
+            {a for a in arms if isinstance(a, Policy)}
+        ):
+            raise SpecificationError("Two of the strategies have one `name`. Give each its own.")
+        for arm in arms:
+            if isinstance(arm, Uptake):
+                self.mixes[arm] = Mix(specification, arm, self.needs, setting.samples)
+            elif isinstance(arm, Strategy):
+                self.rules[arm] = Rule(specification, arm, self.needs, setting)
+        for part in parts_of(self.policy_terms):
+            self.needs.add(variable_of(specification.stack, part), setting.samples)
+        self._add_pooled_terms(self.levels(arms))
+
+    @property
+    def policy_terms(self) -> list[Term]:
+        """What the default models gain, as an uptake or a strategy depends on it."""
+        each: list[Mix | Rule] = [*self.mixes.values(), *self.rules.values()]
+        return [term for own in each for term in own.terms]
+
+    def levels(self, arms: Sequence[Under]) -> list[int | None]:
+        """The arms themselves, and those that uptakes mix. A strategy minds its own."""
+        found = [arm for arm in arms if not isinstance(arm, Policy)]
+        mixed = [own for arm in arms if isinstance(arm, Uptake) for own in self.mixes[arm].shares]
+        return list(dict.fromkeys([*found, *mixed]))
+
+    @property
+    def all_models(self) -> list[Model]:
+        visits = [visit for rule in self.rules.values() for visit in rule.visits]
+        later = [[v.outcome_model, v.censoring_model, *v.treatment_models.values()] for v in visits]
+        return [model for model, _ in self.models] + [model for own in later for model in own]
+
+    def _add_pooled_terms(self, arms: Sequence[int | None]) -> None:
         """Those of the outcome model that read the treatment, as they would be in each arm."""
         stack, model = self._specification.stack, self._specification.outcome_model
         is_read = not self._reading.is_diagnostic and not isinstance(model.given, Cells)
@@ -218,6 +272,7 @@ class Columns:
             variable
             for variable, samples in self.needs.samples.items()
             if samples == everywhere
+            and variable not in self.needs.later
             and variable not in self.needs.indispensable | self.needs.optional
             and not stack.reads_treatment(variable.text)
         ]

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from cfsql.analyses.options import Choices
-from cfsql.analyses.question import Arm, Question
+from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
+from cfsql.data.arms import Arm
 from cfsql.data.stack import Side
 from cfsql.inference.selection import OF_POPULATIONS
 from cfsql.nuisance.models import Known
@@ -20,7 +21,7 @@ def guards(specification: Specification, choices: Choices) -> Iterator[Callable[
         reading = Reading(side=side, is_diagnostic=roles.outcome is None)
         question = Question(specification, choices, reading)
         question.prepare(None)
-        for arm in question.arms if side is None else ():
+        for arm in question.levels if side is None else ():
             yield partial(_require_support, question, arm)
 
 

@@ -96,6 +96,12 @@ class Fitted(Score):
             question.notes.warn(
                 f"{self.label!r} predicts under {under!r}, and is evaluated under {listing(arms)}."
             )
+        horizon = own.labels.get("horizon")
+        if horizon and question.outcome.horizon and horizon not in question.horizons:
+            question.notes.warn(
+                f"{self.label!r} predicts the risk by {horizon:g}, and is evaluated by "
+                f"{question.outcome.horizon:g}."
+            )
         if own.is_binary != question.outcome.is_binary:
             question.notes.warn(
                 f"{self.label!r} was fitted on `{own.outcome}`, which is another kind of outcome "

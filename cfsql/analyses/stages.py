@@ -104,9 +104,8 @@ def _regress(
     fit = fitter.fitted(on_masses(family, columns, masses.m1, masses.total, rows), task)
     aliases = fit.solution.aliases
     if masses.estimator == "ipw":
-        source = weighting.source(masses.expectations.arm)
         support.require_aliases_hold(
-            question.cohort, regressors, aliases, fit.centre, source, weighting.target
+            question.cohort, regressors, aliases, fit.centre, masses.source, weighting.target
         )
     fitter.note_aliases(regressors, aliases, task)
     names = ", ".join(f"`{regressor.term}`" for regressor in fit.drifting(regressors))
@@ -211,10 +210,9 @@ def learner(
     def side(masses: Masses) -> object:
         target = question.weighting.target
         if masses.file == "ipw":
-            source = question.weighting.source(masses.expectations.arm)
             for variable in bound.variables.values() if masses.estimator != "naive" else ():
                 if isinstance(variable, Factor):
-                    support.require_cells(cohort, [variable], source, target)
+                    support.require_cells(cohort, [variable], masses.source, target)
             return train(masses.y, masses.r, masses.in_arm)
         modelled = replace(masses, estimator="om").m1
         main = train(
@@ -222,6 +220,10 @@ def learner(
         )
         if masses.file == "om":
             return main
+        if masses.stretches[1:]:
+            raise SpecificationError(
+                "Under a `Strategy`, a `learner` is fitted by `estimator='ipw'` or `'om'`."
+            )
         form = "as_chance" if hasattr(estimator, "predict_proba") else "residual"
         residual = apply("models/residual", form, m1=masses.m1, modelled=modelled, r=masses.r)
         return scoring.Corrected(main, train(residual, masses.r, masses.in_arm), is_risk)

@@ -1,12 +1,20 @@
 """The levels of the treatment, as users name them and as results show them."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cfsql.data.variables import Factor
 from cfsql.errors import DataError, SpecificationError, listing, suggestion
+
+if TYPE_CHECKING:
+    from cfsql.data.variables import Factor
+
+# The code of a level, or None for every row.
+Arm = int | None
 
 
 def arm_text(level: object) -> str:

@@ -50,9 +50,10 @@ class Catalog:
             ]
             for one, names in needed.items()
         }
-        for table, names in ordered.items():
-            table.origin.open(names)
-        self.notes |= column_types.settle({table.origin: names for table, names in ordered.items()})
+        origins = {table.origin: table.origin_names(names) for table, names in ordered.items()}
+        for table, names in origins.items():
+            table.open(names)
+        self.notes |= column_types.settle(origins)
         for table, names in ordered.items():
             table.receive(names)
 
@@ -85,7 +86,7 @@ class Catalog:
         columns = [
             (one, t.name) for one, t in self.written(text).items() if isinstance(t, exp.Column)
         ]
-        declared = any(name in one.table.origin.categorical for one, name in columns)
+        declared = any(one.table.is_categorical(name) for one, name in columns)
         return self.kind(text) == "text" or declared
 
     def own_kind(self, text: str) -> Kind:

@@ -41,6 +41,8 @@ class Needs:
     indispensable: set[Variable] = field(default_factory=set)
     # These are only described, on the rows that have them.
     optional: set[Variable] = field(default_factory=set)
+    # These come after the first visit. To drop those who lack one would favour early leavers.
+    later: set[Variable] = field(default_factory=set)
 
     def add(self, variable: Variable, samples: Iterable[int], covariate: bool = False) -> None:
         self.samples.setdefault(variable, set()).update(samples)
@@ -175,11 +177,21 @@ class Cohort:
                 faults[variable] = f"`{variable.text}` is {what} in {' and '.join(places)}."
         self.gaps = self._needs.optional & set(faults)
         notes.add(*[faults.pop(variable) for variable in absent if variable in self.gaps])
-        lost = [v for v in faults if rule == "error" or v in self._needs.indispensable]
+        lost = [v for v in faults if rule != "indicator" or v in self._needs.indispensable]
+        if later := [variable for variable in lost if variable in self._needs.later]:
+            remedy = "Fill the values in, as by carrying the last one forward"
+            if not self._needs.indispensable & set(later):
+                remedy += ", or pass `missing='indicator'`"
+            raise DataError(
+                f"{' '.join(faults[v] for v in later[:3])} {remedy}. Dropping those people would "
+                "favour the ones who leave early."
+            )
         if lost and rule != "drop":
             remedy = "Pass `missing='drop'` to leave those rows out"
             if not self._needs.indispensable & set(lost):
                 remedy += " or `missing='indicator'` to keep them"
+            elif stack.has_outcome and stack.outcome in lost and not stack.time:
+                remedy += " or `missing_outcome='weight'` to make up for them"
             raise DataError(f"{' '.join(faults[v] for v in lost)} {remedy}, or fill the values in.")
         if rule != "drop" or not faults:
             self.gaps |= set(faults)

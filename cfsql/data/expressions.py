@@ -12,7 +12,7 @@ from cfsql.engines.base import NUMBERS, Kind
 from cfsql.errors import SpecificationError, suggestion
 
 _ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Pow, exp.Neg)
-_NOT_OF_ONE_ROW = (exp.Query, exp.Table, exp.AggFunc, exp.Window, exp.Star, exp.Columns, exp.Rand)
+_NOT_OF_ONE_PERSON = (exp.Query, exp.Table, exp.Star, exp.Columns, exp.Rand)
 _NOT_A_VALUE = (exp.Alias, exp.Tuple, exp.Placeholder, exp.Parameter)
 
 
@@ -33,7 +33,7 @@ def find_name(name: str, names: Collection[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def parse(text: object, names: Collection[str]) -> Tree:
+def parse(text: object, names: Collection[str], over_visits: bool = False) -> Tree:
     """A column's name is that column; any other text is an expression. Do not change the tree."""
     if not isinstance(text, str):
         raise SpecificationError(
@@ -46,7 +46,7 @@ def parse(text: object, names: Collection[str]) -> Tree:
         raise SpecificationError(
             f"`{text}` is neither a column nor one SQL expression. {suggestion(text, names)}"
         )
-    if tree.find(*_NOT_OF_ONE_ROW):
+    if tree.find(*_NOT_OF_ONE_PERSON) or (tree.find(exp.AggFunc, exp.Window) and not over_visits):
         raise SpecificationError(
             f"`{text}` must depend on one row alone: no subquery, aggregate, window or random "
             "number. Compute it in the data first."

@@ -13,6 +13,7 @@ from cfsql.builder.algebra import Tree
 from cfsql.data import expressions, tables
 from cfsql.data.delimited import Delimited
 from cfsql.data.expressions import find_name, name_of
+from cfsql.data.history import History
 from cfsql.data.means import Means
 from cfsql.data.source import DESIGN_OPTIONS, Source
 from cfsql.data.tables import Table
@@ -41,6 +42,9 @@ class Input:
         # Whether it is one row of published means.
         self.is_means = False
         self.design: dict[str, str] = {}
+        # If its rows are people, the input of their visits, and what those are.
+        self.rows: Input = self
+        self.history: History | None = None
         self._reads: dict[str, set[str]] = {}
         self._derived = {
             name: expressions.parse(text, table.names) for name, text in source.columns.items()
@@ -65,7 +69,7 @@ class Input:
                 wanted = text if find_name(text.replace(" ", "_"), names) else name
                 raise SpecificationError(
                     f"There is no column `{name}`{within} in {self.label}. "
-                    + suggestion(wanted, names)
+                    + suggestion(wanted, self.rows.names if self.history else names)
                 )
             if self.table.names.count(found) > 1:
                 raise DataError(f"Two columns of {self.label} are named `{found}`. Rename one.")
@@ -122,6 +126,14 @@ class Input:
 
     def where(self) -> Tree | None:
         return self._where and self.typed(self._harmonised(self._where, own_first=True))
+
+    def script_relation(self, dialect: str) -> Tree:
+        """What a user's script selects from."""
+        found = self.table.script_relation(dialect)
+        if found is None:
+            found = exp.table_(self.role)
+            found.add_comments([f"Give {self.label} this name, or put its table here"])
+        return found
 
     def has_values(self, written: Tree) -> bool:
         """An empty column's type says nothing, as when a target has no treatment to show."""

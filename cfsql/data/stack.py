@@ -13,7 +13,9 @@ from cfsql.builder.algebra import Tree
 from cfsql.data import expressions, snapshot, split
 from cfsql.data.catalog import Catalog
 from cfsql.data.delimited import Delimited
+from cfsql.data.events import Event
 from cfsql.data.expressions import fill, finite
+from cfsql.data.history import VISITS_MADE, at_last_visit, written
 from cfsql.data.samples import OBSERVATIONAL, SEPARATE_TARGET, TRIAL, Input
 from cfsql.data.variables import UNKNOWN, Factor, Variable, clashing_levels
 from cfsql.engines.base import Engine
@@ -43,6 +45,16 @@ class Roles:
     split: str | float | None
     id: str | None
     seed: int
+    # The outcome is then its status.
+    event: Event | None = None
+    visit: str | None = None
+    missing_outcome: str | None = None
+
+    @property
+    def outcome_texts(self) -> list[str]:
+        if self.outcome is None:
+            return []
+        return self.event.texts if self.event else [self.outcome]
 
 
 class Stack:
@@ -53,6 +65,7 @@ class Stack:
         self.catalog = catalog
         self.roles = roles
         self.inputs = catalog.inputs
+        self.history = next(filter(None, (one.history for one in self.inputs)), None)
         self.table = ""
         self.notes: list[str] = []
         self._taken: list[Variable] = []
@@ -86,7 +99,7 @@ class Stack:
         catalog.variables = {k: v for k, v in catalog.variables.items() if v in self._taken}
         self.has_outcome = has_outcome and roles.outcome is not None
         own = [
-            roles.outcome if self.has_outcome else None,
+            *map(self.final, roles.outcome_texts * self.has_outcome),
             roles.treatment,
             roles.source,
             roles.id,
@@ -102,6 +115,8 @@ class Stack:
         self.sample = catalog.keep("s", self._sample)
         if self.has_outcome:
             self.outcome = catalog.keep("y", self._outcome)
+        self.time = catalog.keep("time", self._time) if self.has_outcome and roles.event else None
+        self.visits_made = catalog.number(VISITS_MADE) if self.history else None
         self.design = {
             option: catalog.keep(option, partial(self._design, option))
             for option in DESIGN_COLUMNS
@@ -150,11 +165,32 @@ class Stack:
 
     def _outcome(self) -> Variable:
         assert self.roles.outcome
-        written = self.catalog.written(self.roles.outcome)
-        written = {one: tree for one, tree in written.items() if SEPARATE_TARGET not in one.samples}
-        found = self.catalog.numbers(self.roles.outcome, "y", written, yes_or_no=True)
+        if self.roles.event:
+            return self.roles.event.status_variable(self.catalog, self._of_outcome)
+        text = self.roles.outcome
+        found = self.catalog.numbers(text, "y", self._of_outcome(text), yes_or_no=True)
         found.trees = {one: finite(tree) for one, tree in found.trees.items()}
         return found
+
+    def _time(self) -> Variable:
+        assert self.roles.event
+        text = self.roles.event.time
+        return self.catalog.numbers(text, "follow_up", self._of_outcome(text))
+
+    def _of_outcome(self, text: str) -> dict[Input, Tree]:
+        found = self.catalog.written(self.final(text))
+        return {one: tree for one, tree in found.items() if SEPARATE_TARGET not in one.samples}
+
+    def final(self, text: str) -> str:
+        """With visits, an outcome is read from each person's last."""
+
+        def place(node: Tree) -> Tree:
+            is_column = isinstance(node, exp.Column)
+            return expressions.column(at_last_visit(node.name)) if is_column else node
+
+        if not self.history:
+            return text
+        return written(expressions.spelled(text, self.history.names).transform(place))
 
     def _design(self, option: str) -> Variable:
         texts = {one: one.design[option] for one in self.inputs if option in one.design}
@@ -182,15 +218,6 @@ class Stack:
     def _is_domain(self, source: Input) -> bool:
         return source.source.where is not None and bool(set(source.design) - {"frequency"})
 
-    def _relation(self, source: Input, script: str | None) -> Tree:
-        if script is None:
-            return source.table.relation()
-        found = source.table.script_relation(script)
-        if found is None:
-            found = exp.table_(source.role)
-            found.add_comments([f"Give {source.label} this name, or put its table here"])
-        return found
-
     def _union(
         self, variables: Sequence[Variable], inputs: Sequence[Input], script: str | None = None
     ) -> exp.Query:
@@ -208,7 +235,8 @@ class Stack:
             if self.keeps_excluded_rows:
                 kept = fill("COALESCE(:kept, FALSE)", kept=domain) if domain else exp.true()
                 columns.append(exp.alias_(kept, "kept"))
-            select = exp.Select(expressions=columns).from_(self._relation(one, script), copy=False)
+            relation = one.script_relation(script) if script else one.table.relation()
+            select = exp.Select(expressions=columns).from_(relation, copy=False)
             selects.append(select.where(where, copy=False) if where and not domain else select)
         return exp.union(*selects, distinct=False, copy=False) if selects[1:] else selects[0]
 
@@ -269,7 +297,7 @@ class Stack:
         self.find_levels()
         table = snapshot.take(self.engine, self._sql, variables, self.inputs)
         if not self.table:
-            self.notes = [note for one in self.inputs for note in self._filter_notes(one)]
+            self.notes = [note for one in self.inputs for note in self._filter_notes(one.rows)]
         elif self._is_same(self.table, table):
             self.engine.drop(self.table)
         else:

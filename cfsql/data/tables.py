@@ -49,6 +49,13 @@ class Table(ABC):
         """Where the columns are first read and typed."""
         return self
 
+    def origin_names(self, names: Collection[str]) -> list[str]:
+        """The columns of `origin` that these are made from."""
+        return list(names)
+
+    def is_categorical(self, name: str) -> bool:
+        return name in self.origin.categorical
+
     def receive(self, names: Collection[str]) -> None:  # noqa: B027
         """Take over these columns from `origin`, once they are open there."""
 

@@ -44,12 +44,25 @@ def columns_of(names: Collection[str], terms: Iterable[Term]) -> list[str]:
     return list(dict.fromkeys(name for own in each for name in own))
 
 
-def parse_terms(texts: object, names: Collection[str], option: str) -> tuple[Term, ...]:
+def listed(texts: object, option: str) -> list[str]:
     if isinstance(texts, str):
-        texts = [texts]
+        return [texts]
     if isinstance(texts, dict) or not isinstance(texts, Collection):
         raise SpecificationError(f"`{option}` must be a list of terms, such as ['age', 'sex'].")
-    return tuple(dict.fromkeys(_term(text, names) for text in texts))
+    return list(texts)
+
+
+def parse_terms(texts: object, names: Collection[str], option: str) -> tuple[Term, ...]:
+    return tuple(dict.fromkeys(_term(text, names) for text in listed(texts, option)))
+
+
+def term_tree(text: str, names: Collection[str]) -> Tree:
+    """A whole term, which may look back over a person's visits."""
+    wrapped = isinstance(text, str) and _WRAPPED.fullmatch(text)
+    if wrapped and (name := expressions.find_name(wrapped[2].strip(), names)):
+        df = [exp.Literal.number(wrapped[3])] if wrapped[3] else []
+        return exp.Anonymous(this=wrapped[1], expressions=[expressions.column(name), *df])
+    return expressions.parse(text, names, over_visits=True)
 
 
 def _term(text: str, names: Collection[str]) -> Term:

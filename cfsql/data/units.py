@@ -29,7 +29,7 @@ from cfsql.data.variables import Variable
 from cfsql.engines.arrays import to_vectors
 from cfsql.engines.duck import DuckDB
 from cfsql.engines.rows import MAX, Rows
-from cfsql.errors import DataError, SpecificationError, count
+from cfsql.errors import DataError, SpecificationError, count, people
 
 ROW, UNIT = Column("row_id"), Column("unit")
 # How often a row is drawn: once, except in a bootstrap replicate.
@@ -91,18 +91,18 @@ class Units:
             return [numbering.label(expression(own, dialect))]
 
         strata, clusters = ["s", *label("strata")], label("cluster")
-        people = [numbering.label(stack.identifier.name)] if stack.identifier else []
+        persons = [numbering.label(stack.identifier.name)] if stack.identifier else []
         own = sorted(variables, key=lambda v: (v.text not in stack.roles.covariates, v.text))
         own.sort(key=lambda v: v is stack.treatment or (stack.has_outcome and v is stack.outcome))
         contents = [v.name for v in own] + [n for n in ("w", "f") if n in stack.design_names]
-        order = numbering.row_number([*strata, *clusters, *contents, *people])
+        order = numbering.row_number([*strata, *clusters, *contents, *persons])
         query = numbering.with_columns(query, {ROW.name: order})
 
         def rank(*labels: str) -> str:
             keys = numbering.first_known(*labels, ROW.name)
             return numbering.rank([*strata, *keys]) if labels else ROW.name
 
-        ranks = {UNIT.name: rank(*clusters), _PERSON.name: rank(*clusters, *people)}
+        ranks = {UNIT.name: rank(*clusters), _PERSON.name: rank(*clusters, *persons)}
         seed = stack.roles.seed
         # Rows that are alike lie side by side, so dealing them out in turn would leak outcomes.
         place = numbering.rank(["s", expression(_hash(_PERSON, seed, 0), dialect), _PERSON.name])
@@ -140,18 +140,19 @@ class Units:
         """Refuse samples that cannot be divided fairly."""
         design, stack = cohort.design, cohort.stack
         found = cohort.rows.aggregate([("COUNT(DISTINCT {})", _PERSON)], [design.sample])
-        people: dict[int, int] = dict(found)
+        sizes: dict[int, int] = dict(found)
         for sample in design.samples:
             if design.has("frequency", sample) and not design.has("cluster", sample):
                 raise SpecificationError(
                     f"{purpose} cannot divide rows that have a `frequency` into folds. Give one "
                     "row for each person."
                 )
-            if people[sample] < folds:
-                unit = "cluster" if design.has("cluster", sample) else "person"
+            if sizes[sample] < folds:
+                has_clusters = design.has("cluster", sample)
+                size = count(sizes[sample], "cluster") if has_clusters else people(sizes[sample])
                 raise DataError(
                     f"{purpose} takes {folds} folds, and the {stack.label(sample)} sample has "
-                    f"{count(people[sample], unit).replace('persons', 'people')}."
+                    f"{size}."
                 )
 
     def chunks(

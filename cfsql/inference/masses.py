@@ -1,14 +1,16 @@
 """A pseudo-population: the target as it would be under one arm, by one estimator."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from cfsql.builder.nodes import Key, Node, apply, either, only
+from cfsql.builder.nodes import FALSE, Key, Node, add, apply, either, only
 from cfsql.inference.outcomes import Expectations
 from cfsql.inference.targeting import TARGETED
 from cfsql.inference.tilt import Tilt
+from cfsql.nuisance.support import Group
 
 # Each estimator's file in sql/masses. The naive one weights its own rows by their case weights.
 # One that imputes is doubly robust in form: r is t on the rows whose outcomes it keeps.
@@ -25,6 +27,15 @@ ESTIMATORS = {
 }
 
 
+class Stretch(NamedTuple):
+    """The follow-up from one visit to the next."""
+
+    # The weights at its end, the rows that are followed within it, and those that go on.
+    r: Node
+    within: Node
+    goes_on: Node
+
+
 @dataclass(eq=False)
 class Masses:
     estimator: str
@@ -32,7 +43,8 @@ class Masses:
     r: Node
     # r before it is normalised.
     unscaled: Node
-    in_arm: Node
+    # The rows whose outcomes are used.
+    source: Group
     f: Node
     groups: Key
     expectations: Expectations
@@ -42,6 +54,16 @@ class Masses:
     # The outcome model, where the estimator has changed it or it is a posterior draw.
     targeted: Node | None = None
     tilt: Tilt | None = None
+    visits: Sequence[Stretch] = ()
+
+    @property
+    def in_arm(self) -> Node:
+        return self.source.where
+
+    @property
+    def stretches(self) -> Sequence[Stretch]:
+        """Without visits, follow-up is all one."""
+        return self.visits or [Stretch(self.r, self.in_arm, FALSE)]
 
     def under(self, tilt: Tilt, normalize: bool) -> "Masses":
         """A continuous outcome's tilt can leave few rows with any weight, as `ess` shows. Its
@@ -111,6 +133,19 @@ class Masses:
     @cached_property
     def ess(self) -> Node:
         return apply("weights/effective_size", "ess", r=self.unscaled, f=self.f, grp=self.groups)
+
+
+@dataclass(eq=False)
+class Mixture(Masses):
+    """Under an uptake: the sum of the arms' masses, each on its share of every row."""
+
+    sides: Sequence[Masses] = ()
+
+    def _mass(self, name: str, value: Node, expected: Callable[[Expectations], Node]) -> Node:
+        return add(
+            replace(side, estimator=self.estimator)._mass(name, only(side.in_arm, value), expected)
+            for side in self.sides
+        )
 
 
 def mean_of(masses: Masses, mass: Node | None = None) -> Node:

@@ -75,7 +75,7 @@ class Targeting:
         margin = number(_MARGINS[outcome.is_binary])
         offset = apply("models/targeting", "log_odds", mu=mu, margin=margin)
         columns = (ONE, *(only(group, ONE) for group in self._in_groups[1:]))
-        source = weighting.source(self._arm)
+        source = self.expectations.seen_in(self._arm).rows
         size = weighting.cohort.people(weighting.setting.sources, self._arm).total()
         task = Task("targeted", "the targeting step", y, source, size)
         regression = Regression("binomial", columns, y, self.r(self._arm), source.where, offset)

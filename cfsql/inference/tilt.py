@@ -12,6 +12,7 @@ from cfsql.builder.nodes import (
     Node,
     apply,
     bind,
+    both,
     combine,
     is_finite,
     number,
@@ -20,6 +21,7 @@ from cfsql.builder.nodes import (
 )
 from cfsql.engines.rows import MAX, MIN, SUM
 from cfsql.errors import DataError, SpecificationError, count
+from cfsql.inference.censoring import Seen
 from cfsql.inference.outcomes import Expectations
 from cfsql.nuisance.models import GLM, Cells
 
@@ -46,16 +48,17 @@ class Tilt:
     # The weights before the tilt.
     t: Node
     r: Node
-    in_arm: Node
+    seen: Seen
 
     def __post_init__(self) -> None:
         self._residual: Node | None = None
         # Whether a continuous outcome's far tail gains much weight.
         self.is_steep = False
-        self.o = only(self.in_arm, self.t)
+        self.in_arm = self.seen.rows.where
+        self.o = only(self.in_arm, times(self.t, self.seen.weight))
         self.unseen, self.excess = (combine("a - b", a=own, b=self.o) for own in (self.t, self.r))
         weighting, outcome = self.plain.weighting, self.plain.outcome
-        sources = weighting.cohort.having(weighting.setting.sources)
+        sources = both(weighting.cohort.having(weighting.setting.sources), outcome.is_known)
         if outcome.is_binary:
             self._require(self.plain.family == "binomial", "a logistic model, not a linear one")
             (case, _), (non_case, _) = (self._range(self._q(y), sources) for y in (ONE, ZERO))

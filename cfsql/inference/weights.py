@@ -1,10 +1,10 @@
 """The weights t and r of each arm, from the treatment and selection models."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cfsql.builder.nodes import (
     ONE,
@@ -33,6 +33,8 @@ from cfsql.nuisance.known import known_chance
 from cfsql.nuisance.models import Known, Model
 from cfsql.nuisance.support import Group
 
+Level = TypeVar("Level")
+
 _SAMPLES = Key((SAMPLE,), ((0,), (1,), (2,)))
 _SUFFIXES = {TRIAL: "trial", OBSERVATIONAL: "observational"}
 
@@ -43,6 +45,16 @@ def case_weight(cohort: Cohort, f: Node, rescale: bool) -> Node:
     if rescale and design.w is not ONE and len(design.samples) > 1:
         return apply("weights/case_weight", "c", f=f, w=design.w, s=_SAMPLES)
     return times(f, design.w)
+
+
+def share_of(arm: Level, arms: Sequence[Level], against_rest: Callable[[Level], Node]) -> Node:
+    """The chance of one of the arms that occur, from models of each against the rest."""
+    if arm not in arms or len(arms) == 1:
+        return ONE if arm in arms else ZERO
+    if len(arms) == 2:
+        return against_rest(arm) if arm == arms[1] else rest(against_rest(arms[1]))
+    all_arms = add(against_rest(other) for other in arms)
+    return apply("weights/arm_share", "e", one_arm=against_rest(arm), all_arms=all_arms)
 
 
 class Chance(NamedTuple):
@@ -86,19 +98,20 @@ class Weighting:
             noun += f" with `{self.cohort.treatment.text}` = {self.cohort.treatment.level(arm)!r}"
         return Group(self.cohort.having(self.setting.sources, arm), noun)
 
-    def r(self, arm: int | None) -> Node:
-        """The weights before any trimming or normalising."""
+    def r(self, arm: int | None, among: Node = TRUE) -> Node:
+        """The weights before any trimming or normalising, for the target's rows `among` some."""
         source = self.source(arm)
+        target = self.target._replace(where=both(self.target.where, among))
         if source.where is self.target.where:
             return self.t
         if self.is_strict:
-            self._require_support(arm)
+            self._require_support(arm, target)
         if self._balances_arms:
             return self._entropy_weights(source)
         self._predictions.used = []
         values = self.densities(arm)
         if self.is_strict:
-            self._require_positivity(arm)
+            self._require_positivity(arm, among)
         return apply("weights/weights", "r", in_arm=source.where, c=self.fitter.c, **values)
 
     @property
@@ -241,11 +254,7 @@ class Weighting:
         if isinstance(model.given, Known):
             e = known_chance(cohort, model, arm, arms, self.treated)
             return read(self._predictions.remember(model, Prediction(e, e, tuple(model.texts))))
-        against_rest = partial(self._against_rest, sample, read)
-        if len(arms) == 2:
-            return against_rest(arm) if arm == arms[1] else rest(against_rest(arms[1]))
-        all_arms = add(against_rest(other) for other in arms)
-        return apply("weights/arm_share", "e", one_arm=against_rest(arm), all_arms=all_arms)
+        return share_of(arm, arms, partial(self._against_rest, sample, read))
 
     def _against_rest(self, sample: int, read: Read, arm: int) -> Node:
         cohort = self.cohort
@@ -263,12 +272,12 @@ class Weighting:
             models.append(self.treatment_models[OBSERVATIONAL])
         return models
 
-    def _require_support(self, arm: int | None) -> None:
+    def _require_support(self, arm: int | None, target: Group) -> None:
         size = self.cohort.people(self.setting.sources, arm).total()
         for model in self.adjusting_models():
-            self.fitter.require_support(model, self.source(arm), self.target, size)
+            self.fitter.require_support(model, self.source(arm), target, size)
 
-    def _require_positivity(self, arm: int | None) -> None:
+    def _require_positivity(self, arm: int | None, among: Node) -> None:
         """Separation is harmless where the target has no rows, so test the weights in the limit."""
         suspects = {
             (model.option, term): None
@@ -282,7 +291,7 @@ class Weighting:
             (sample,) = self.setting.sources
             name = f"e_{_SUFFIXES[sample]}"
             values[name] = only(self.cohort.having([sample]), values[name], ONE)
-        unreached = apply("weights/weights", "unreached", **values)
+        unreached = both(among, apply("weights/weights", "unreached", **values))
         f = self.cohort.design.f
         measures = [
             (SUM, only(both(unreached, rows), f))

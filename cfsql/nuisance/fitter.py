@@ -31,7 +31,7 @@ from cfsql.data.values import check_probability, log_odds
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, SpecificationError, count
 from cfsql.notes import Notes
-from cfsql.nuisance import glm, learners, sampling, support, training
+from cfsql.nuisance import cox, glm, learners, sampling, support, training
 from cfsql.nuisance.basis import Basis, variable_of
 from cfsql.nuisance.boxes import Boxes
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
@@ -101,6 +101,7 @@ class Fitter:
         self.conditions, self.memory = conditions, memory
         self.basis = Basis(cohort, memory.knots, cohort.having(samples))
         self.units: Units | None = None
+        self.notes_aliases = True
         self._supported: list[tuple[set[Node], Node, Node]] = []
         self._factors: dict[Model, list[Factor]] = {}
         self._everyone = cohort.people(cohort.design.samples).total()
@@ -169,7 +170,8 @@ class Fitter:
     def fitted(self, regression: Regression, task: Task) -> glm.FittedGLM:
         if regression not in self.memory.fits:
             progress.step(f"fitting {task.description}")
-            self.memory.fits[regression] = glm.fit(
+            fit = cox.fit if isinstance(regression, cox.Hazards) else glm.fit
+            self.memory.fits[regression] = fit(
                 self.cohort.rows, regression, task.size, task.name, task.description
             )
         return self.memory.fits[regression]
@@ -282,7 +284,7 @@ class Fitter:
     ) -> None:
         used = {regressor.term for at, regressor in enumerate(regressors) if at not in aliases}
         for regressor in regressors:
-            if regressor.term not in used and not regressor.is_added:
+            if self.notes_aliases and regressor.term not in used and not regressor.is_added:
                 self.notes.add(
                     f"`{regressor.term}` is aliased (constant, or given by other terms), and was "
                     f"dropped from {task.description}."

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from cfsql.data.terms import Term, parse_terms
+from cfsql.data.history import History, first_terms
+from cfsql.data.terms import Term
 from cfsql.errors import SpecificationError, require_choice, whole_number
 from cfsql.nuisance.training import is_estimator
 
@@ -128,8 +129,13 @@ class Model:
 
 
 def read_model(
-    option: str, given: object, covariates: tuple[Term, ...], names: Collection[str]
+    option: str,
+    given: object,
+    covariates: tuple[Term, ...],
+    names: Collection[str],
+    history: History | None = None,
 ) -> Model:
+    """With visits, its terms are those of the first."""
     if given is None or isinstance(given, list | tuple | str):
         given = GLM(given)
     if isinstance(given, Known):
@@ -159,11 +165,18 @@ def read_model(
             whole_number(name, getattr(given, name), least, most)
     if isinstance(given, BART) and given.draws < 10 * given.chains:
         raise SpecificationError("BART needs 10 `draws` or more for each of its `chains`.")
-    terms = covariates if given.terms is None else parse_terms(given.terms, names, option)
+    terms = covariates if given.terms is None else first_terms(given.terms, names, option, history)
     splines = [term.text for term in terms if any(part.form == "spline" for part in term.parts)]
     if isinstance(given, Cells) and splines:
         raise SpecificationError(f"`Cells` needs discrete terms, and `{splines[0]}` is a spline.")
     return Model(option, given, terms, is_default=given.terms is None)
+
+
+def given_terms(given: object) -> list[str]:
+    """Those that a user's model names, before it is checked."""
+    terms = given.terms if isinstance(given, GLM | Cells | Learner | BART) else given
+    terms = [terms] if isinstance(terms, str) else terms
+    return [t for t in terms if isinstance(t, str)] if isinstance(terms, list | tuple) else []
 
 
 def copy_of(estimator: object, option: str) -> Any:

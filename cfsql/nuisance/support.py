@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import ONE, Array, Node, combine, dot, number, only
+from cfsql.builder.nodes import ONE, TRUE, Array, Node, both, combine, dot, number, only
 from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.variables import Factor
 from cfsql.engines.rows import LARGEST, SUM
-from cfsql.errors import PositivityError, count
+from cfsql.errors import PositivityError, count, plural
 from cfsql.nuisance.expansion import Regressor
 from cfsql.nuisance.moments import uncentred
 
@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
     @property
     def plural(self) -> str:
-        return self.noun.replace(" row", " rows", 1)
+        return plural(self.noun)
 
 
 def occupied_cells(
@@ -36,10 +36,37 @@ def occupied_cells(
     return {row[:-2]: row[-2:] for row in found}
 
 
-def require_cells(cohort: Cohort, factors: Sequence[Factor], source: Group, target: Group) -> None:
+def is_few(size: float, everyone: float) -> bool:
+    """Whether so few people could lack a match by chance alone, and hardly move an estimate."""
+    return size < 10 and size <= 0.05 * everyone
+
+
+def require_chance(
+    cohort: Cohort, chance: Node, rows: Group, did: Node, what: str, terms: Sequence[str] = ()
+) -> None:
+    """Refuse more than a few rows that had no chance to do something, and any that `did` it."""
+    f, is_none = cohort.design.f, combine("chance < 1e-12", chance=chance)
+    measures = [(SUM, only(own, f)) for own in (TRUE, is_none, both(is_none, did))]
+    ((everyone, without, anyway),) = cohort.rows.aggregate(measures, where=rows.where)
+    if anyway or not is_few(without, everyone):
+        by = f", by {' and '.join(f'`{term}`' for term in terms[:4])}" if terms else ""
+        raise PositivityError(
+            f"Positivity fails: {count(without, rows.noun)} had no chance to {what}{by}. Coarsen "
+            "the terms, or restrict the population with `where=`."
+        )
+
+
+def require_cells(
+    cohort: Cohort,
+    factors: Sequence[Factor],
+    source: Group,
+    target: Group,
+    spares_few: bool = False,
+) -> None:
     cells = occupied_cells(cohort, factors, source, target)
     empty = sorted((-wanted, cell) for cell, (have, wanted) in cells.items() if wanted and not have)
-    if empty:
+    everyone = sum(wanted for _, wanted in cells.values())
+    if empty and not (spares_few and is_few(-sum(size for size, _ in empty), everyone)):
         raise lacking(factors, [(cell, -people) for people, cell in empty], source, target)
 
 

@@ -93,6 +93,26 @@ def decision_curve(table: pl.DataFrame) -> Figure:
     return panels.figure
 
 
+def over_time(table: pl.DataFrame) -> Figure:
+    """A panel for each metric, along the horizons. Of an effect: the risks and their difference."""
+    table = table.filter(~pl.col("metric").is_in(["ratio", "odds_ratio"]))
+    versus = pl.col("versus") if "versus" in table.columns else pl.lit(None, pl.String)
+    name = pl.col("metric").replace({"mean": "risk", "hazard_ratio": "hazard ratio"})
+    table = table.with_columns(term=name + pl.format(", against {}", versus).fill_null(""))
+    panels = Panels(table, ["term", *groups_of(table)], "Horizon", "", shares_y=False)
+    for axes, own in panels.each:
+        metric, entries = own["metric"][0], {}
+        for label, rows in split(own, varying(table, ["under", "model", "estimator", "threshold"])):
+            if metric in ("mean", "difference"):  # nobody has had the event at the start
+                zeros = dict.fromkeys(["horizon", "estimate", "conf_low", "conf_high"], 0.0)
+                rows = pl.concat([rows.head(1).with_columns(**zeros), rows])
+            entries[label] = band(axes, rows["horizon"], rows, panels.style(label))
+        if own["term"][0] != own.select(name).item(0, 0):
+            axes.axhline(metric == "hazard_ratio", **_REFERENCE)
+        legend(axes, entries)
+    return panels.figure
+
+
 def profile(table: pl.DataFrame) -> Figure:
     """Along the number that has most values, with a line for each value of the next predictor."""
     columns = varying(table, groups_of(table))

@@ -12,7 +12,7 @@ from cfsql.results import LABELS
 
 _ESTIMATORS = ("dr", "tmle", "ipw", "om", "wreg", "bang_robins")
 _COLOURS = dict(zip(_ESTIMATORS, COLOURS, strict=False))
-NO_EFFECT = {"ratio": 1, "odds_ratio": 1}
+NO_EFFECT = {"ratio": 1, "odds_ratio": 1, "hazard_ratio": 1}
 
 
 def forest(table: pl.DataFrame, margins: Mapping[str, float] | None = None) -> Figure:

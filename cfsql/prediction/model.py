@@ -230,7 +230,8 @@ class Model:
         arm = f" under `{own.treatment}` = {labels['under']}" if labels["under"] else ""
         arm += f" versus {labels['versus']}" * self.is_effect
         terms = listing(term.text for term in self._encoding.terms) or "no predictors"
-        return f"cfsql model of `{own.outcome}`{arm}, on {terms}"
+        by = f" by {labels['horizon']:g}" if "horizon" in labels else ""
+        return f"cfsql model of `{own.outcome}`{by}{arm}, on {terms}"
 
     def __repr__(self) -> str:
         table = [repr(self.coefficients)] if self.contents.coefficients else self.notes
