@@ -80,6 +80,13 @@ def test_the_example_of_forests(public, monkeypatch):
     assert set(table.sort("std_error")["setting"][:2]) == {"joint"}
 
 
+@pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
+def test_the_example_of_strategies(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["statins.py", "20000"])
+    table = runpy.run_path(str(ROOT / "examples/statins.py"))["table"].filter(estimator="dr")
+    assert ((table["estimate"] - table["truth"]).abs() < 3 * table["std_error"]).all()
+
+
 def test_the_notebook():
     _, cells = runpy.run_path(str(ROOT / "examples/notebook.py"))["app"].run()
     age = cells["balance"].row(0, named=True)

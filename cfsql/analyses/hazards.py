@@ -13,6 +13,7 @@ from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import (
+    TRUE,
     ZERO,
     Cumulative,
     Held,
@@ -116,7 +117,7 @@ def _sums(question: Question, sides: tuple[Masses, Masses], log_ratio: Node) -> 
         has_event = both(negation(goes_on), combine("y = 1", y=outcome.node))
         for side, stretch in zip("10", stretches, strict=True):
             weight = only(stretch.within, stretch.r)
-            values[f"at_risk{side}"] = Cumulative("upto", weight, reverse(time), groups)
+            values[f"at_risk{side}"] = Cumulative("upto", weight, reverse(time), groups, TRUE)
             values[f"events{side}"] = only(has_event, weight)
         values["share"] = apply(_FILE, "share", ratio=ratio, **values)
         terms.append(

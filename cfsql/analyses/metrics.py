@@ -9,7 +9,19 @@ from cfsql.analyses.options import own_formula, several
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
 from cfsql.builder.formulas import Formula, formula
-from cfsql.builder.nodes import ONE, ZERO, Key, Node, Partner, Running, apply, bind, combine, number
+from cfsql.builder.nodes import (
+    ONE,
+    TRUE,
+    ZERO,
+    Key,
+    Node,
+    Partner,
+    Running,
+    apply,
+    bind,
+    combine,
+    number,
+)
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.intervals import Scale
@@ -86,7 +98,9 @@ def _helper(name: str, columns: Mapping[str, Node]) -> Node:
         return apply("metrics/errors", name, **columns)
     groups = columns["grp"]
     assert isinstance(groups, Key)
-    below = {f"below{y}": Running("below", columns[f"m{y}"], columns["g"], groups) for y in (1, 0)}
+    below = {
+        f"below{y}": Running("below", columns[f"m{y}"], columns["g"], groups, TRUE) for y in (1, 0)
+    }
     return Partner(apply("metrics/pairs", name, **columns, **below))
 
 

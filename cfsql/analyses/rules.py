@@ -24,8 +24,8 @@ from cfsql.nuisance.basis import variable_of
 from cfsql.nuisance.models import Cells, Known, Model
 
 
-def _factor(text: str) -> Term:
-    return Term(text, (Part(text, "factor"),))
+def _factor(text: str, name: str | None = None) -> Term:
+    return Term(name or text, (Part(text, "factor"),))
 
 
 class Rule:
@@ -241,7 +241,7 @@ class Rule:
             terms += self._terms(means, [at])
         if self._is_dynamic:
             terms += [_factor(own.text) for own in self._treatments[:at]]
-            terms += [_factor(written(self._assignments[at]))]
+            terms += [_factor(written(self._assignments[at]), "the level that is assigned")]
         return terms
 
     def _known(self, model: Model, at: int, samples: Sequence[int]) -> Model:

@@ -159,6 +159,8 @@ class Running(Node, metaclass=_Interned):
     mass: Node
     score: Node
     key: Key
+    # The mass is 0 on all other rows, and nothing depends on the sum there.
+    rows: Node
 
     @property
     def inputs(self) -> tuple[Node, ...]:

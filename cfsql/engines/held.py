@@ -74,7 +74,7 @@ class HeldRows:
         self._sizes = [len(batch) for batch in self._batches]
         self._kept: dict[Node, list[Vector]] = {}
         self._meeting: dict[Node, list[Vector]] = {}
-        self._ties: dict[tuple[Node, Node], kernel.Ties] = {}
+        self._ties: dict[tuple[Node, ...], kernel.Ties] = {}
         if where is not TRUE:
             self._chosen = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
             self._sizes = [len(rows) for rows in self._chosen]
@@ -184,9 +184,7 @@ class HeldRows:
         for at, size in enumerate(self._sizes):
             rows = range(size) if where is TRUE else self._rows_meeting(where)[at]
             for start in range(0, len(rows), length):
-                some = rows[start : start + length]
-                is_run = some[-1] - some[0] == len(some) - 1
-                pieces.append((at, slice(some[0], some[-1] + 1) if is_run else some))
+                pieces.append((at, _run(rows[start : start + length])))
         return in_parallel(lambda piece: function(self._compute(plan, outputs, *piece)), pieces)
 
     def labels(self, name: str, where: Node) -> pl.Series:
@@ -223,21 +221,37 @@ class HeldRows:
 
     def _sum_in_order(self, sums: Sequence[Running]) -> None:
         """One sort serves all the running sums of a score, in either direction."""
-        score, key = sums[0].score, sums[0].key
+        score, key, where = sums[0].score, sums[0].key, sums[0].rows
         masses = list(dict.fromkeys(node.mass for node in sums))
         self._keep_costly([score, key, *masses])
-        if (score, key) not in self._ties:
-            opposite = self._ties.get((reverse(score), key))
-            self._ties[score, key] = (
-                opposite.reversed() if opposite else kernel.ties(*self._joined([score, key]))
-            )
-        ties, ends = self._ties[score, key], np.cumsum(self._sizes)[:-1]
-        values = dict(zip(masses, self._joined(masses), strict=True))
-        found = in_parallel(lambda node: ties.running(values[node.mass], node.column), sums)
-        self._kept |= {node: np.split(own, ends) for node, own in zip(sums, found, strict=True)}
+        meeting = [*map(range, self._sizes)] if where is TRUE else self._rows_meeting(where)
+        rows, ends = (
+            [_run(own) if len(own) else slice(0) for own in meeting],
+            np.cumsum([0, *map(len, meeting)]),
+        )
 
-    def _joined(self, outputs: Sequence[Node]) -> list[Vector]:
-        return [np.concatenate(own) for own in zip(*self._whole(outputs), strict=True)]
+        def joined(outputs: Sequence[Node]) -> Vector:
+            plan, found = self._plan(outputs), np.empty((len(outputs), ends[-1]))
+
+            def fill(at: int) -> None:
+                for row, own in zip(found, self._compute(plan, outputs, at, rows[at]), strict=True):
+                    row[ends[at] : ends[at + 1]] = own
+
+            list(in_parallel(fill, range(len(rows))))
+            return found
+
+        if (score, key, where) not in self._ties:
+            other = self._ties.get((reverse(score), key, where))
+            ties = other.reversed() if other else kernel.ties(*joined([score, key]))
+            self._ties[score, key, where] = ties
+        values = dict(zip(masses, joined(masses), strict=True))
+
+        def summed(node: Running) -> list[Vector]:
+            whole = self._ties[score, key, where].running(values[node.mass], node.column)
+            parts = np.split(whole, ends[1:-1])
+            return parts if where is TRUE else list(map(_spread, parts, rows, self._sizes))
+
+        self._kept |= zip(sums, in_parallel(summed, sums), strict=True)
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -249,6 +263,18 @@ class HeldRows:
             for node in self._kept.keys() - before:
                 if any(isinstance(own, Running) for own in beneath([node])):
                     del self._kept[node]
+
+
+def _run(rows: Any) -> Any:
+    """A slice, if the rows lie side by side."""
+    is_run = rows[-1] - rows[0] == len(rows) - 1
+    return slice(rows[0], rows[-1] + 1) if is_run else rows
+
+
+def _spread(values: Vector, rows: Any, size: int) -> Vector:
+    whole = np.zeros(size)
+    whole[rows] = values
+    return whole
 
 
 def _take(values: Vector, rows: Any, out: Vector | None = None) -> Vector:

@@ -95,7 +95,10 @@ class Ties(NamedTuple):
 
 
 def ties(score: Array, part: Array) -> Ties:
-    order = np.argsort(score)
+    if not len(score):
+        return Ties(np.zeros(0, np.intp), np.zeros(1, np.intp))
+    falls = (score[1:] <= score[:-1]).all()  # as in a table that was sorted for its risk sets
+    order = np.arange(len(score))[::-1] if falls else np.argsort(score)
     if part.any():
         order = order[np.argsort(part[order].astype(np.int16), kind="stable")]
         part = part[order]

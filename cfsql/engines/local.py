@@ -164,11 +164,18 @@ class LocalRows(Rows):
             with super().apart(outputs, where, rate) as rows:
                 yield rows
             return
-        *columns, rates = map(np.concatenate, zip(*held.map(nodes, where, list), strict=True))
-        order = np.argsort(columns[0])
-        if rate is not ONE:
-            order = order[np.random.default_rng(0).random(len(order)) < rates[order]]
-        frame = dict(zip(outputs, in_parallel(lambda own: own[order], columns), strict=True))
+
+        def drawn(batch: list[Vector]) -> list[Vector]:
+            *columns, rates = batch
+            if rate is ONE:
+                return columns
+            rows = np.flatnonzero(np.random.default_rng(len(rates)).random(len(rates)) < rates)
+            return [column[rows] for column in columns]
+
+        columns = list(zip(*held.map(nodes, where, drawn), strict=True))
+        order = np.argsort(np.concatenate(columns[0]))
+        found = in_parallel(lambda parts: np.concatenate(parts).take(order), columns)
+        frame = dict(zip(outputs, found, strict=True))
         table = self.engine.hold(pl.DataFrame(frame).to_arrow())
         try:
             yield LocalRows(self.engine, table)

@@ -5,14 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import EVERYONE, ONE, Array, Key, Least, Node, Running, apply, number, only
+from cfsql.builder.nodes import (
+    EVERYONE,
+    ONE,
+    TRUE,
+    Array,
+    Key,
+    Least,
+    Node,
+    Running,
+    apply,
+    number,
+    only,
+)
 from cfsql.engines.rows import MIN, Rows
 
 _FILE = "order/quantiles"
 
 
 def _values(x: Node, people: Node, key: Key, share: float) -> dict[str, Node]:
-    upto = Running("upto", people, x, key)
+    upto = Running("upto", people, x, key, TRUE)
     return {"upto": upto, "people": people, "x": x, "grp": key, "share": number(share)}
 
 

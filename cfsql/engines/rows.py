@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -226,7 +227,8 @@ def batches_of(
     waiting = {node: set(unknown(node.mass)) & set(sums) for node in sums}
     while waiting:
         ready = [node for node, needs in waiting.items() if not needs & waiting.keys()]
-        batch = [n for n in ready if (n.score, n.key) == (ready[0].score, ready[0].key)]
+        order = attrgetter("score", "key", "rows")
+        batch = [node for node in ready if order(node) == order(ready[0])]
         yield batch
         for node in batch:
             del waiting[node]

@@ -191,7 +191,7 @@ class _Backwards:
 
     def through_running_sum(self, node: Cumulative, paths: list[Path]) -> None:
         for at, slopes in self._by_row.pop(node, {}).items():
-            effect = Running(node.column, add(slopes), reverse(node.score), node.key)
+            effect = Running(node.column, add(slopes), reverse(node.score), node.key, node.rows)
             self.terms[at].append(times(effect, node.mass))
             for path in paths:
                 self._add(path.earlier, at, times(effect, path.slope))

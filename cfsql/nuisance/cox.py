@@ -51,11 +51,11 @@ class Hazards(Regression):
     def at_risk(self, value: Node, column: str = "upto") -> Node:
         """A weighted sum over those who have not left before the row's time."""
         mass = only(self.where, times(self.weight, value))
-        found: Node = Cumulative(column, mass, reverse(self.time), self.strata)
+        found: Node = Cumulative(column, mass, reverse(self.time), self.strata, self.where)
         return found
 
     def so_far(self, step: Node) -> Node:
-        found: Node = Cumulative("upto", step, self.time, self.strata)
+        found: Node = Cumulative("upto", step, self.time, self.strata, self.where)
         return found
 
     def values(self, risk: Node) -> dict[str, Node]:

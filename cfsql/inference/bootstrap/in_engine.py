@@ -82,7 +82,7 @@ class EngineBatch(Batch):
         assert isinstance(node, Least | Running)
         key = self._within(node.key)
         if isinstance(node, Running):
-            own = Running(node.column, node.mass, node.score, key)
+            own = Running(node.column, node.mass, node.score, key, node.rows)
             self._rows.forget([own])
             self._rows.select({"sorted": own})
             self._rows.substitute(node, own)
