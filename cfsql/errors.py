@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Error(Exception):
@@ -80,6 +81,16 @@ def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     names = list(choices)
     if not isinstance(value, str) or value not in names:
         raise SpecificationError(f"`{option}` cannot be {value!r}. {suggestion(value, names)}")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise SpecificationError(
+            f"{purpose} needs cfsql's `{extra}` extra. In a clone of cfsql, install it with "
+            f'`pip install ".[{extra}]"`.'
+        ) from None
 
 
 def whole_number(option: str, value: object, least: int, most: int) -> int:

@@ -464,3 +464,13 @@ def test_the_actg_bridge(study, public, answers):
     ]
     found = sum(one(own, metric="difference")["estimate"] for own in effects)
     assert found == pytest.approx(answers["actg_bridge_rd365"]["rd"], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["nhefs.csv", "nhefs.dta", "nhefs.sas7bdat", "NHEFS.xls"])
+def test_nhefs_in_each_format(public, answers, name):
+    roles = {"outcome": "wt82_71", "treatment": "qsmk", "covariates": NHEFS_TERMS}
+    result = cfsql.Study(public / "nhefs" / name, **roles, missing="drop").effect(
+        1, estimator="ipw"
+    )
+    row, wanted = one(result, metric="difference"), answers["nhefs_ipw"]
+    assert (row["estimate"], row["n"]) == (close(wanted["diff"]), 1566)

@@ -26,17 +26,36 @@ FORMS = {
     "title": lambda text: "ICU extract,,,\n\n" + text,
     "blank rows": lambda text: text.replace("\n", "\n\n", 5) + "," * 9 + "\n",
     "upper-case header": lambda text: text.partition("\n")[0].upper() + text[text.index("\n") :],
+    "semicolons": lambda text: text.replace(",", ";"),
+    "yes and no": lambda text: (
+        text.replace("true", "YES", 9).replace("true", "Yes").replace("false", "no")
+    ),
+    "unnamed row names": lambda text: re.sub(r"\n(?=.)", '\n"7",', text),
+    "trailing commas": lambda text: re.sub(r"(?<=\d)\n", ",\n", text),
     "row names": lambda text: '"",' + re.sub(r"\n(?=.)", '\n"7",', text),
 }
 DOUBTS = {
     "a bound": (
         lambda text: re.sub(r"\n[\d.]+", "\n<20", text, count=1),
-        "`age` in icu.csv.*'<20'",
+        "`age` holds numbers.*'<20', on line 2 of icu.csv",
     ),
-    "letter case": (lambda text: text.replace("female", "Female", 1), "'Female' and 'female'"),
+    "letter case": (
+        lambda text: text.replace("female", "Female", 1),
+        r"'Female' \(line \d+ of icu.csv\) and 'female' \(line",
+    ),
     "ragged row": (lambda text: text.replace("female", "female,", 1), r"Line \d+ of icu.csv"),
     "footer": (lambda text: text + "Total: 900\n", r"Line \d+ of icu.csv"),
     "NA": (lambda text: re.sub(r"\n[\d.]+", "\nNA", text, count=2), "`age` is missing.* 2 "),
+    "padded footer": (lambda text: text + "Source: registry" + "," * 9, "footer.* line 982 of"),
+    "totals": (
+        lambda text: re.sub(r"(?m)^(?=.)", "p,", text) + "Total,61,male,medical,9,true,1,0,0,1,1",
+        "footer.* line 982 of",
+    ),
+    "units": (lambda text: re.sub(r"\n([\d.]+)", r"\n\1 y", text), "`age` holds numbers.* y'"),
+    "thousands": (
+        lambda text: re.sub(r"\n[\d.]+", '\n"1,234"', text, count=1),
+        "'1,234', on line 2",
+    ),
     "no table": (lambda text: "", "holds no table"),
     "no rows": (lambda text: text.partition("\n")[0], "0 rows"),
 }
@@ -67,9 +86,36 @@ def test_doubts(analyse, doubt):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_encodings(analyse, encoding):
     text = CLEAN.replace("female", "féminin")
-    assert_same(analyse(text, encoding, encoding=encoding), analyse(CLEAN, name="icu.csv.gz"))
+    wanted = analyse(text, where="sex = 'féminin'", name="icu.csv.gz")
+    for named in (None, encoding):
+        assert_same(analyse(text, encoding, where="sex = 'féminin'", encoding=named), wanted)
     with pytest.raises(cfsql.Error, match="Name its encoding"):
-        analyse(text, encoding)
+        analyse(text, encoding, encoding="utf-8")
+
+
+def test_yes_and_no_are_spelled_alike_across_samples(tmp_path):
+    data = simulate().with_columns(smokes=pl.col("sex") == "M")
+    for sample, words in [(1, ["No", "Yes"]), (0, ["N", "y"])]:
+        spelled = pl.col("a", "y", "smokes").cast(int).replace_strict(dict(enumerate(words)))
+        data.filter(s=sample).with_columns(spelled).write_csv(tmp_path / f"{sample}.csv")
+    roles = ROLES | {"covariates": ["x1", "smokes"]}
+    wanted = cfsql.Study(data, source="s", **roles).effect(1, by="smokes", population="treated")
+    opened = cfsql.Study(trial=tmp_path / "1.csv", target=tmp_path / "0.csv", **roles)
+    for arm in ("YES", 1):
+        assert_same(opened.effect(arm, by="smokes = 'yEs'", population="treated"), wanted)
+
+
+def test_a_slip_in_the_treatment_is_no_third_arm(tmp_path):
+    arms = (
+        pl.when(a=0)
+        .then(pl.lit("none"))
+        .when(site=1)
+        .then(pl.lit("Drug"))
+        .otherwise(pl.lit("drug"))
+    )
+    simulate().with_columns(a=arms).write_csv(tmp_path / "slip.csv")
+    with pytest.raises(cfsql.DataError, match="`a` has both 'Drug'"):
+        cfsql.Study(tmp_path / "slip.csv", **ROLES).effect("drug", "none")
 
 
 def test_types_come_from_all_rows(tmp_path):

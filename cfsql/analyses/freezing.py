@@ -44,6 +44,7 @@ def freeze(question: Question, terms: Sequence[Term], population: Node) -> Encod
             ((low, high, fractions),) = cohort.rows.aggregate(measures, where=where)
             usual[column] = [] if low is None else _round_numbers(low, high, not fractions)
     kinds = {text: catalog.own_kind(text) for text in [*columns, *(p.text for p in codings)]}
+    kinds |= {p.text: "text" for p in codings if variable_of(question.stack, p).kind == "text"}
     usual_values = {column: usual[column] for column in columns if column in usual}
     return Encoding(tuple(terms), codings, tuple(columns), kinds, usual_values)
 

@@ -159,6 +159,8 @@ class Columns:
             if stack.catalog.own_kind(name) in NUMBERS:  # for a risk table's usual values
                 stack.catalog.number(name)
         stack.find_levels()
+        for factor in filter(None, [stack.treatment, *self.by]):
+            stack.require_distinct_levels(factor)
 
     def _models_by_samples(self, choices: Choices) -> list[tuple[Model, tuple[int, ...]]]:
         """The models of this setting, each with the samples whose rows it reads."""

@@ -66,7 +66,7 @@ class Rule:
         self._treatments = [catalog.factor(text) for text in treatments]
         stack.find_levels()
         levels = sorted({level for own in self._treatments for level in own.known_levels})
-        self._all = Factor(stack.roles.treatment, "", self._treatments[0].kind, {}, levels=levels)
+        self._all = replace(self._treatments[0], text=stack.roles.treatment, levels=levels)
         self._assignments = self._assign(rules)
         self._is_dynamic = any(tree.find(exp.Column) for tree in rules)
         self.visits = [self._visit(at, rules[at] if rules else None) for at in every]

@@ -21,6 +21,18 @@ def arm_text(level: object) -> str:
     return str(int(level) if isinstance(level, float) and level.is_integer() else level)
 
 
+def yes_or_no(level: object) -> bool | None:
+    return {"yes": True, "y": True, "no": False, "n": False}.get(str(level).lower())
+
+
+def _is_same(treatment: Factor, level: object, wanted: object) -> bool:
+    """A label also goes by its code; and yes and no by any letter case, or by 1 and 0."""
+    if level in treatment.codes:
+        return treatment.codes[level] == wanted
+    is_answer = all(yes_or_no(own) is not None for own in treatment.known_levels)
+    return is_answer and yes_or_no(level) in (yes_or_no(wanted), wanted)
+
+
 def find_arm(treatment: Factor, wanted: object, option: str) -> int:
     """The code of a level, given as itself or as a result shows it."""
     wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
@@ -29,6 +41,9 @@ def find_arm(treatment: Factor, wanted: object, option: str) -> int:
     wanted = float(wanted) if isinstance(wanted, Decimal) else wanted
     for code, level in enumerate(treatment.known_levels):
         if level == wanted or arm_text(level) == arm_text(wanted):
+            return code
+    for code, level in enumerate(treatment.known_levels):
+        if _is_same(treatment, level, wanted):
             return code
     if not treatment.levels:
         raise DataError(f"There are 0 rows with a value of `{treatment.text}`. Check the data.")
@@ -39,9 +54,11 @@ def find_arm(treatment: Factor, wanted: object, option: str) -> int:
 
 
 def treated_arm(treatment: Factor, given: object) -> int:
-    """By default 1 or true, unless the levels are such as 1 and 2, where 1 may be the control."""
+    """By default 1, true or yes; but not among levels such as 1 and 2, where 1 may be a control."""
     levels = treatment.known_levels
-    if given is None and not (1 in levels and (0 in levels or levels == [1])):
+    meant = [treatment.codes.get(level, level) for level in levels]
+    meant = [own if yes_or_no(own) is None else yes_or_no(own) for own in meant]
+    if given is None and not (1 in meant and (0 in meant or meant == [1])):
         raise SpecificationError(
             f"Say which level of `{treatment.text}` is the treated one, with `Study(treated=)`. "
             f"Choose from {listing(levels)}."

@@ -6,11 +6,13 @@ from typing import TypeVar
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
-from cfsql.data import column_types, expressions, variables
+from cfsql.builder.literals import literal
+from cfsql.data import arms, column_types, expressions, variables
+from cfsql.data.delimited import Delimited
 from cfsql.data.samples import Input
 from cfsql.data.variables import Factor, Variable
 from cfsql.engines.base import Kind
-from cfsql.errors import EngineError, SpecificationError
+from cfsql.errors import DataError, EngineError, SpecificationError, listing
 
 AnyVariable = TypeVar("AnyVariable", bound=Variable)
 
@@ -54,6 +56,12 @@ class Catalog:
         for table, names in origins.items():
             table.open(names)
         self.notes |= column_types.settle(origins)
+        for file in (f for table in origins if isinstance(table, Delimited) for f in table.files):
+            if file.encoding == "Windows-1252":
+                self.notes[f"{file.path}"] = (
+                    f"{file.name} is not UTF-8, and is read as Windows-1252. If its letters look "
+                    "wrong, name its `encoding`."
+                )
         for table, names in ordered.items():
             table.receive(names)
 
@@ -87,11 +95,15 @@ class Catalog:
             (one, t.name) for one, t in self.written(text).items() if isinstance(t, exp.Column)
         ]
         declared = any(one.table.is_categorical(name) for one, name in columns)
-        return self.kind(text) == "text" or declared
+        return (
+            (declared and bool(self._shared_labels(text))) or self.kind(text) == "text" or declared
+        )
 
     def own_kind(self, text: str) -> Kind:
         """Its kind as it is stored, if that is the same in every input."""
         kinds = self._own_kinds(text, self.written(text))
+        if len(set(kinds.values())) > 1 and self._shared_labels(text):
+            return "text"
         if len(set(kinds.values())) > 1:
             having = {one: k for one, k in kinds.items() if one.has_values(self.written(text)[one])}
             return variables.common_kind(text, having or kinds)
@@ -116,7 +128,17 @@ class Catalog:
             tree = written[one]
             if isinstance(tree, exp.Column):
                 one.table.require_clear(tree.name)
-            trees[one] = variables.number_tree(text, one.typed(tree), kind, yes_or_no)
+            typed, labels = one.typed(tree), one.labels(tree)
+            if yes_or_no and labels and one.table.is_categorical(tree.name):
+                if all(arms.yes_or_no(label) is not None for label in labels.values()):
+                    typed, kind = variables.labelled_tree(typed, labels), "text"
+                elif not set(labels) <= {0, 1}:
+                    raise DataError(
+                        f"`{text}` has the labels {listing(labels.values())}. Say which is meant, "
+                        f"as in `{text} = {literal([*labels.values()][-1]).sql()}`, or write "
+                        f"`CAST({text} AS DOUBLE)` for its codes as numbers."
+                    )
+            trees[one] = variables.number_tree(text, typed, kind, yes_or_no)
         return Variable(text, name, "number", trees, set(kinds.values()) == {"single"})
 
     def labels(self, text: str, name: str, written: Mapping[Input, Tree], ids: bool) -> Variable:
@@ -151,9 +173,23 @@ class Catalog:
 
         return self.keep(("number", text, level), make)
 
+    def _shared_labels(self, text: str) -> dict[Input, Mapping[float, str]]:
+        """A column's value labels, unless another input has bare codes that they must match."""
+        written = self.written(text)
+        found = {one: own for one, tree in written.items() if (own := one.labels(tree))}
+        kinds = self._own_kinds(text, written) if found else {}
+        return found if all(one in found or kind == "text" for one, kind in kinds.items()) else {}
+
     def factor(self, text: str, name: str | None = None) -> Factor:
         def make() -> Factor:
             written = self.written(text)
+            if labels := self._shared_labels(text):
+                trees = {one: one.typed(tree) for one, tree in written.items()}
+                trees |= {
+                    one: variables.labelled_tree(trees[one], own) for one, own in labels.items()
+                }
+                codes = {label: code for own in labels.values() for code, label in own.items()}
+                return Factor(text, name or self._name(text), "text", trees, codes=codes)
             if len(set(self._own_kinds(text, written).values())) > 1:
                 written = {o: t for o, t in written.items() if o.has_values(t)} or written
             found = self.labels(text, name or self._name(text), written, ids=False)

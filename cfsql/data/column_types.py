@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.data.arms import yes_or_no
 from cfsql.data.delimited import Delimited
 from cfsql.data.expressions import column, fill
 from cfsql.data.tables import Table
@@ -16,7 +17,10 @@ _NUMBER = "TRY_CAST(REPLACE(:x, ',', '.') AS DOUBLE)"
 # The first form that a value has. 1,234 may be a thousand or a decimal, so it is a form apart.
 _FORM = f"""CASE
     WHEN :x IS NULL THEN 0
-    WHEN {_NUMBER} IS NULL THEN CASE WHEN LOWER(:x) IN ('true', 'false') THEN 1 ELSE 2 END
+    WHEN {_NUMBER} IS NULL THEN CASE
+        WHEN LOWER(:x) IN ('true', 'false') THEN 1
+        WHEN LOWER(:x) IN ('yes', 'y', 'no', 'n') THEN 9
+        WHEN REGEXP_LIKE(:x, '^[^A-Za-z0-9]*[0-9][0-9.,'' ]*[^0-9]*$') THEN 10 ELSE 2 END
     WHEN :x LIKE '%.%' THEN 3
     WHEN :x LIKE '%,%' THEN
         CASE WHEN REGEXP_LIKE(:x, '^[-+]?[1-9][0-9]?[0-9]?,[0-9][0-9][0-9]$') THEN 4 ELSE 5 END
@@ -24,6 +28,11 @@ _FORM = f"""CASE
     WHEN :x LIKE '0_%' OR LENGTH(:x) > 18 THEN 7
     ELSE 8 END"""
 _FORMS = ("missing", "boolean", "word", "point", "thousand", "comma", "exponent", "code", "whole")
+# Words that are also counted apart: yes and no, and numbers with a mark or a unit.
+_WORDS = {9: "answer", 10: "marked"}
+# More marked numbers than this are measurements, and not groups such as "<65" and "65+".
+_MOST_GROUPS = 12
+_ANSWER = "CASE WHEN LOWER(:x) LIKE 'y%' THEN :a WHEN :x IS NOT NULL THEN :b END"
 _CASTS: dict[Kind, str] = {
     "boolean": "LOWER(:x) = 'true'",
     "integer": "CAST(:x AS BIGINT)",
@@ -56,7 +65,40 @@ def settle(opened: Mapping[Table, Collection[str]]) -> dict[str, str]:
                 )
             table.kinds[name] = kind
             table.typed[name] = fill(_CASTS[kind], x=column(table.physical[name]))
+        for some in [copies] if pooled else [[own] for own in copies]:
+            if all(forms["answer"] == _size(forms) for _, _, forms in some) and together["answer"]:
+                _spell_alike([(table, name) for table, name, _ in some])
     return notes
+
+
+def _spell_alike(columns: list[tuple[Delimited, str]]) -> None:
+    """Give yes and no their commonest spellings."""
+    spellings = Counter[str]()
+    for table, name in columns:
+        text = column(table.physical[name])
+        query = _select(table, text, exp.Count(this=text)).group_by(text).sql("duckdb")
+        spellings += Counter(dict(table.engine.query(query)))
+    ranked = sorted(spellings, key=lambda own: (spellings[own], own))
+    answers = {bool(yes_or_no(own)): own for own in ranked}
+    said = {word: exp.convert(answers.get(word == "yes", word)) for word in ("yes", "no")}
+    for table, name in columns:
+        table.answers[name] = answers
+        if len(spellings) > len(answers):
+            table.typed[name] = fill(
+                _ANSWER, x=column(table.physical[name]), a=said["yes"], b=said["no"]
+            )
+
+
+def _size(forms: Counter[str]) -> int:
+    return sum(rows for form, rows in forms.items() if form not in _WORDS.values())
+
+
+def _forms(counts: dict[int, int]) -> Counter[str]:
+    found = Counter[str]()
+    for form, rows in counts.items():
+        for name in ("word", _WORDS[form]) if form in _WORDS else [_FORMS[form]] * bool(form):
+            found[name] += rows
+    return found
 
 
 def _select(table: Delimited, *columns: Tree) -> exp.Select:
@@ -69,10 +111,7 @@ def _census(table: Delimited, names: list[str]) -> dict[str, Counter[str]]:
     forms = [fill(_FORM, x=column(table.physical[name])) for name in names]
     query = _select(table, *[exp.Anonymous(this="histogram", expressions=[f]) for f in forms])
     (found,) = table.engine.query(query.sql("duckdb"))
-    return {
-        name: Counter({_FORMS[form]: rows for form, rows in (counts or {}).items() if form})
-        for name, counts in zip(names, found, strict=True)
-    }
+    return {name: _forms(counts or {}) for name, counts in zip(names, found, strict=True)}
 
 
 def _kind(forms: Counter[str]) -> Kind:
@@ -87,22 +126,29 @@ def _kind(forms: Counter[str]) -> Kind:
 
 def _doubt(table: Delimited, name: str, own: Counter[str], together: Counter[str]) -> str | None:
     """Why the column cannot be taken for a number or a factor without being told."""
-    place = f"`{name}` in {table.path.name}"
-    words = together["word"] + together["boolean"]
-    if own["word"] + own["boolean"] and words < together.total() / 2:
-        text = column(table.physical[name])
-        odd = _select(table, text).where(fill(f":x IS NOT NULL AND {_NUMBER} IS NULL", x=text))
-        ((example,),) = table.engine.query(odd.limit(1).sql("duckdb"))
+    text, words = column(table.physical[name]), together["word"] + together["boolean"]
+
+    def example(condition: str) -> str:
+        query = _select(table, text).where(fill(condition, x=text)).limit(1)
+        ((value,),) = table.engine.query(query.sql("duckdb"))
+        return f"{value[:20]!r}, on {table.place(name, value) or table.files[0].name}"
+
+    is_numeric = words < _size(together) / 2
+    if not is_numeric and words - together["marked"] < _size(together) / 2:
+        values = exp.Count(this=exp.Distinct(expressions=[text]))
+        is_numeric = table.engine.query(_select(table, values).sql("duckdb"))[0][0] > _MOST_GROUPS
+    if own["word"] + own["boolean"] and is_numeric:
         return (
-            f"{place} holds numbers, but {count(own['word'] + own['boolean'], 'row')} of text such "
-            f"as {example[:20]!r}. Mend those, convert them with `Source(columns=)`, or use "
-            f"`factor({name})` if the values are codes."
+            f"`{name}` holds numbers, but {count(own['word'] + own['boolean'], 'row')} of text "
+            f"such as {example(f':x IS NOT NULL AND {_NUMBER} IS NULL')}. Mend those, convert them "
+            f"with `Source(columns=)`, or use `factor({name})` if the values are codes."
         )
     commas = own["comma"] + own["thousand"]
     if not words and commas and (own["point"] or not own["comma"]):
+        found = example(":x LIKE '%,%'")
         return (
-            f"{place} has {count(commas, 'number')} with a comma that may mark either decimals or "
-            "thousands. Save the file without separators of thousands, or convert the column "
-            "with `Source(columns=)`."
+            f"`{name}` has {count(commas, 'number')} with a comma that may mark either decimals "
+            f"or thousands, such as {found}. Save the file without separators of thousands, or "
+            "convert the column with `Source(columns=)`."
         )
     return None

@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
 from cfsql.builder.literals import literal
+from cfsql.data.functions import require_pure
 from cfsql.engines.base import NUMBERS, Kind
 from cfsql.errors import SpecificationError, suggestion
 
@@ -51,6 +52,7 @@ def parse(text: object, names: Collection[str], over_visits: bool = False) -> Tr
             f"`{text}` must depend on one row alone: no subquery, aggregate, window or random "
             "number. Compute it in the data first."
         )
+    require_pure(tree, text)
     return tree
 
 
@@ -94,6 +96,21 @@ def replaced(tree: Tree, treatment: Tree, level: object) -> Tree:
         return literal(int(bool(level)) if is_counted else level)
 
     return tree.transform(place)
+
+
+def respelled(tree: Tree, stored_as: Callable[[str, str], object]) -> Tree:
+    """The tree with each text that a column is compared with, as that column stores it."""
+    copy = tree.copy()
+    for text in [own for own in copy.find_all(exp.Literal) if own.is_string]:
+        test = text.parent
+        if isinstance(test, exp.If) and text.arg_key == "this":  # as in CASE x WHEN 'a'
+            test = test.parent
+        elif not isinstance(test, exp.EQ | exp.NEQ | exp.In | exp.Nullif | exp.NullSafeEQ):
+            continue
+        other = test and (test.expression if text is test.this else test.this)
+        if other and isinstance(other := other.unnest(), exp.Column):
+            text.replace(literal(stored_as(other.name, text.name)))
+    return copy
 
 
 def with_treatment(text: str, treatment: str, level: object, names: Collection[str]) -> str:

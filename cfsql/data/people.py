@@ -57,17 +57,9 @@ class Wide(Table):
         read = rows.filter_reads().union(*map(rows.reads, texts))
         return [name for name in rows.table.names if name in read]
 
-    def _stored(self, name: str) -> str | None:
-        """The table's own column, unless the name is of one that is computed."""
+    def origin_name(self, name: str) -> str:
         tree = self._rows.written(self.places[name][0]) if name in self.places else None
-        return tree.name if isinstance(tree, exp.Column) else None
-
-    def require_clear(self, name: str) -> None:
-        if own := self._stored(name):
-            self._rows.table.require_clear(own)
-
-    def is_categorical(self, name: str) -> bool:
-        return self._rows.table.is_categorical(self._stored(name) or "")
+        return tree.name if isinstance(tree, exp.Column) else ""
 
     def receive(self, names: Collection[str]) -> None:
         if self._table and set(names) <= set(self._opened):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
-from cfsql.data import expressions, tables
-from cfsql.data.delimited import Delimited
+from cfsql.data import expressions
 from cfsql.data.expressions import find_name, name_of
+from cfsql.data.files import open_table
 from cfsql.data.history import History
 from cfsql.data.means import Means
 from cfsql.data.source import DESIGN_OPTIONS, Source
@@ -25,9 +22,6 @@ from cfsql.errors import DataError, SpecificationError, suggestion
 # The stack's column `s`. The first sample outside the trial is the target too, unless there is a
 # second.
 OBSERVATIONAL, TRIAL, SEPARATE_TARGET = 0, 1, 2
-
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")
-_PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 class Input:
@@ -122,7 +116,7 @@ class Input:
             own = expressions.column(self.table.physical[reference.name])
             return own, self.table.kinds[reference.name]
 
-        return expressions.portable(written, lookup)
+        return expressions.portable(expressions.respelled(written, self.table.stored_as), lookup)
 
     def where(self) -> Tree | None:
         return self._where and self.typed(self._harmonised(self._where, own_first=True))
@@ -134,6 +128,9 @@ class Input:
             found = exp.table_(self.role)
             found.add_comments([f"Give {self.label} this name, or put its table here"])
         return found
+
+    def labels(self, written: Tree) -> Mapping[float, str]:
+        return self.table.labels_of(written.name) if isinstance(written, exp.Column) else {}
 
     def has_values(self, written: Tree) -> bool:
         """An empty column's type says nothing, as when a target has no treatment to show."""
@@ -183,32 +180,6 @@ def open_inputs(engines: Connections, given: Mapping[str, object], stacked: bool
         inputs.append(Input(role, source, table, samples[role]))
         inputs[-1].is_means = is_means
     return inputs
-
-
-def open_table(engines: Connections, source: Source) -> Table:
-    data, engine = source.data, engines.reader
-    name = os.fspath(data).lower() if isinstance(data, str | os.PathLike) else ""
-    if re.match(r"[\w+]+://", name):  # not repeated in the message, as it may hold a password
-        raise SpecificationError(
-            "Data cannot be a URL. Pass a database as `con=`, and name a table."
-        )
-    if source.encoding and not name.endswith(_TEXT_SUFFIXES):
-        raise SpecificationError("`encoding` is for text files only.")
-    if not isinstance(data, str | os.PathLike):
-        return tables.frame(engine, data)
-    if not name.endswith(_TEXT_SUFFIXES + _PARQUET_SUFFIXES):
-        if isinstance(data, str) and engines.database is not None:
-            return tables.table_or_query(engines.database, data)
-        raise SpecificationError(
-            f"{os.fspath(data)!r} is not a CSV or Parquet file by its suffix. For a table or a "
-            "SELECT, pass the connection as `con=`."
-        )
-    path = Path(data).expanduser().absolute()
-    if not path.is_file():
-        raise DataError(f"There is no file {os.fspath(data)!r}.")
-    if name.endswith(_PARQUET_SUFFIXES):
-        return tables.Parquet(engine, path)
-    return Delimited(engine, path, source.encoding)
 
 
 def assign_design(inputs: list[Input], options: Mapping[str, str | None]) -> None:

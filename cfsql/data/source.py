@@ -11,10 +11,12 @@ class Source:
     """Data, filtered and harmonised.
 
     Args:
-        data: A file, a frame, a DuckDB relation, or a table name or SELECT on the study's `con`.
+        data: A file or a pattern of files, a frame, a DuckDB relation, or a table name or SELECT
+            on the study's `con`.
         where: A SQL condition that the rows must meet.
         columns: New columns, as `{name: SQL expression}`. They hide columns of the same name.
-        encoding: The encoding of a text file that is not UTF-8.
+        encoding: Of a text file that is not UTF-8, UTF-16 or Windows-1252.
+        sheet: Of a workbook that has several.
         weights, strata, fpc, cluster, frequency: This sample's design, in place of the study's.
     """
 
@@ -23,6 +25,7 @@ class Source:
     where: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
+    sheet: str | None = None
     weights: str | None = None
     strata: str | None = None
     fpc: str | None = None

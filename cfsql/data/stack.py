@@ -283,11 +283,20 @@ class Stack:
     def require_distinct_levels(self, factor: Factor) -> None:
         """In a text file, `Male` beside `male` is more likely a slip than two levels."""
         clash = clashing_levels(factor.known_levels)
-        if clash and any(isinstance(one.table.origin, Delimited) for one in factor.trees):
+        files = [
+            (one.table.origin, one.table.origin_name(tree.name))
+            for one, tree in (self.catalog.written(factor.text) if clash else {}).items()
+            if isinstance(one.table.origin, Delimited) and isinstance(tree, exp.Column)
+        ]
+        if clash and files:
+            places = [[file.place(name, level) for file, name in files if name] for level in clash]
+            first, second = (
+                f" ({found})" if (found := next(filter(None, p), "")) else "" for p in places
+            )
             raise DataError(
-                f"`{factor.text}` has both {clash[0]!r} and {clash[1]!r}. "
-                f"Merge them, as `lower({factor.text})` may, or use `factor({factor.text})` "
-                "if they are two levels."
+                f"`{factor.text}` has both {clash[0]!r}{first} and {clash[1]!r}{second}. Merge "
+                f"them, as `lower({factor.text})` may, or write `CAST({factor.text} AS TEXT)` if "
+                "they are two levels."
             )
 
     def snapshot(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,10 @@ import sqlglot
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.data.arms import yes_or_no
 from cfsql.data.expressions import column
 from cfsql.engines.base import NUMBERS, Engine, Kind
-from cfsql.errors import DataError, EngineError, SpecificationError
+from cfsql.errors import DataError, EngineError, SpecificationError, listing, suggestion
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,6 +34,10 @@ class Table(ABC):
         self.kinds: dict[str, Kind] = {}
         # Columns of numbers that are declared to be categories.
         self.categorical: set[str] = set()
+        # By column: the label of each code; how it spells yes and no; and why its type is in doubt.
+        self.labels: dict[str, dict[float, str]] = {}
+        self.answers: dict[str, dict[bool, str]] = {}
+        self.doubts: dict[str, str] = {}
         # SQL ignores letter case, so `x` and `X` need names of their own.
         self.physical: dict[str, str] = {}
         taken: set[str] = set()
@@ -54,13 +59,34 @@ class Table(ABC):
         return list(names)
 
     def is_categorical(self, name: str) -> bool:
-        return name in self.origin.categorical
+        return self.origin_name(name) in self.origin.categorical
+
+    def origin_name(self, name: str) -> str:
+        """The column of `origin` that this one is, if it is one as it stands."""
+        return name
 
     def receive(self, names: Collection[str]) -> None:  # noqa: B027
         """Take over these columns from `origin`, once they are open there."""
 
-    def require_clear(self, name: str) -> None:  # noqa: B027
+    def require_clear(self, name: str) -> None:
         """Refuse a column whose values leave open whether it is a number or a factor."""
+        if doubt := self.origin.doubts.get(self.origin_name(name)):
+            raise DataError(doubt)
+
+    def labels_of(self, name: str) -> dict[float, str]:
+        return self.origin.labels.get(self.origin_name(name), {})
+
+    def stored_as(self, name: str, text: str) -> object:
+        """The code of a label, or the column's own spelling of yes or no."""
+        if labels := self.labels_of(name):
+            codes = {label: code for code, label in labels.items()}
+            if text not in codes:
+                raise SpecificationError(
+                    f"`{name}` has no label {text!r}. {suggestion(text, codes)}"
+                )
+            return float(codes[text])
+        answers, answer = self.origin.answers.get(self.origin_name(name), {}), yes_or_no(text)
+        return text if answer is None else answers.get(answer, text)
 
     def lazy_frame(self) -> pl.LazyFrame | None:
         """The opened columns under their own names, if Polars can read them in the same order."""
@@ -77,6 +103,19 @@ class Table(ABC):
 
 def describe(engine: Engine, relation: Tree) -> list[tuple[str, Kind]]:
     return engine.kinds(exp.select("*").from_(relation).sql(engine.dialect))
+
+
+def require_same_columns(files: Mapping[str, Sequence[str]]) -> None:
+    """In any order, and in any letter case."""
+    (first, wanted), *others = (
+        (file, {n.casefold() for n in own if n}) for file, own in files.items()
+    )
+    for name, found in others:
+        if found != wanted:
+            raise DataError(
+                f"{first} and {name} differ in the columns {listing(sorted(found ^ wanted), 5)}. "
+                "The files of one pattern need the same."
+            )
 
 
 def file_argument(path: Path) -> Tree:
@@ -98,22 +137,33 @@ class Stored(Table):
 
 
 class Parquet(Stored):
-    def __init__(self, engine: Engine, path: Path) -> None:
-        self._path = path
-        options = exp.EQ(this=exp.var("hive_partitioning"), expression=exp.false())
-        reader = exp.Anonymous(this="read_parquet", expressions=[file_argument(path), options])
+    def __init__(self, engine: Engine, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        # By name, as each file's numbers would else be rounded to the types of the first.
+        options = {"hive_partitioning": False} | ({"union_by_name": True} if paths[1:] else {})
+        files = exp.array(*map(file_argument, paths)) if paths[1:] else file_argument(paths[0])
+        named = [
+            exp.EQ(this=exp.var(name), expression=exp.convert(v)) for name, v in options.items()
+        ]
+        reader = exp.Anonymous(this="read_parquet", expressions=[files, *named])
+        names = {}
         try:
-            super().__init__(
-                engine, exp.Table(this=reader), self.lazy_frame().collect_schema().names()
-            )
+            for path in paths:
+                names[path.name] = _scan(path).collect_schema().names()
+            require_same_columns(names)
+            super().__init__(engine, exp.Table(this=reader), next(iter(names.values())))
         except (EngineError, pl.exceptions.PolarsError) as error:
             raise DataError(f"{path.name} cannot be read as Parquet. {error}") from None
 
     def script_relation(self, dialect: str) -> Tree | None:
         return self.relation() if dialect == "duckdb" else None
 
-    def lazy_frame(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self._path, glob=False, hive_partitioning=False)
+    def lazy_frame(self) -> pl.LazyFrame | None:
+        return None if self._paths[1:] else _scan(self._paths[0])
+
+
+def _scan(path: Path) -> pl.LazyFrame:
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False)
 
 
 def table_or_query(engine: Engine, text: str) -> Table:

@@ -41,6 +41,3 @@ class Transferred(Frame):
 
     def receive(self, names: Collection[str]) -> None:
         self.open(names or list(self._origin.kinds)[:1])
-
-    def require_clear(self, name: str) -> None:
-        self._origin.require_clear(name)

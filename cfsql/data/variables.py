@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,8 @@ class Factor(Variable):
     """A column of codes: the position of each level, and one past the last for a missing value."""
 
     levels: list[Any] | None = None
+    # Where the levels are value labels, what the data have for each.
+    codes: dict[Any, float] = field(default_factory=dict)
 
     @property
     def known_levels(self) -> list[Any]:
@@ -123,6 +125,12 @@ def label_tree(tree: Tree, own: Kind, kind: Kind) -> Tree:
     if kind == "integer":
         return exp.cast(exp.cast(tree, "INT") if own == "boolean" else tree, "BIGINT")
     return tree if kind == "boolean" else as_text(tree)
+
+
+def labelled_tree(tree: Tree, labels: Mapping[float, str]) -> Tree:
+    """Each code's label, or the code itself where it has none."""
+    ifs = [exp.If(this=literal(float(code)), true=literal(own)) for code, own in labels.items()]
+    return exp.Case(this=tree, ifs=ifs, default=as_text(tree.copy()))
 
 
 def clashing_levels(levels: Sequence[Any]) -> tuple[str, str] | None:

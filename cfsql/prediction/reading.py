@@ -11,7 +11,8 @@ from sqlglot import exp
 
 from cfsql.builder.nodes import Array, Node, both, negation
 from cfsql.data.catalog import Catalog
-from cfsql.data.samples import OBSERVATIONAL, Input, open_table
+from cfsql.data.files import open_table
+from cfsql.data.samples import OBSERVATIONAL, Input
 from cfsql.data.source import Source
 from cfsql.data.terms import Part
 from cfsql.data.variables import Factor, Variable
