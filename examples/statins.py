@@ -48,7 +48,8 @@ def simulate(size, rule=None, seed=0):
             odds = np.outer((ldl - 160) / 40 + 0.3 * smoker, [0, 0.2, 0.9]) + np.array(
                 [0.3, 0, -0.3]
             )
-            took = (odds + 2 * np.eye(3)[took] * bool(year) + rng.gumbel(size=(size, 3))).argmax(1)
+            habit = np.diag([2, 2, 3.5])[took] * bool(year)
+            took = (odds + habit + rng.gumbel(size=(size, 3))).argmax(axis=1)
         aged = (age + year - 60) / 10
         rates = [
             np.exp(-4.0 + 0.3 * aged + 0.5 * smoker + (ldl - 160) / 100) * (not rule) + 1e-300,

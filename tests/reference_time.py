@@ -9,7 +9,7 @@ from tests.reference import regress
 
 
 def cox(x, ends, at_risk, k):
-    """The coefficients, with Breslow's ties. `at_risk[i, j]`: j is in the risk set of i."""
+    """The coefficients. `at_risk[i, j]` is how much of j is in the risk set of i."""
     beta = np.zeros(x.shape[1])
     for _ in range(50):
         shares = at_risk[ends] * k * np.exp(x @ beta)
@@ -25,12 +25,12 @@ def cox(x, ends, at_risk, k):
 
 def uncensoring(x, time, censored, stays, k):
     """1 / G just before each row's time, or 0 if it is censored. `x` has no intercept."""
-    at_risk = (time > time[:, None]) | ((time == time[:, None]) & censored)
+    at_risk = (time > time[:, None]) + 0.5 * ((time == time[:, None]) & censored)
     risk, hazard = np.exp(x @ cox(x, censored, at_risk, k)), np.zeros(len(time))
     for u in np.unique(time[censored]):
         lost = censored & (time == u)
         here = (time > u) | lost
-        mean_risk = np.average(risk[here], weights=k[here])
+        mean_risk = np.average(risk, weights=k * (here - lost / 2))
         hazard[time > u] -= np.log1p(-k[lost].sum() / k[here].sum()) / mean_risk
     weight = np.exp(risk * hazard) * ~censored
     return weight * to_stayers(k * weight, k.sum(), stays)

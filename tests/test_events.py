@@ -149,7 +149,7 @@ def test_ways_to_name_a_competing_event():
             ("status", 2),
             ("status", [2, 3]),
             ("status", "died"),
-            ("cause = '1'", "cause = '2'"),
+            ("cause = '1'", "NULLIF(cause, '0') = '2'"),
         ]
     )
     for other in others:
@@ -254,7 +254,7 @@ def test_every_verb_takes_an_event(tmp_path):
         )
     risk = one(opened.publish("followed"), metric="mean", under="0")["estimate"]
     query = "SELECT SUM(m1) / SUM(t) FROM followed.masses WHERE under = '0'"
-    assert con.sql(query).fetchone()[0] == pytest.approx(risk)
+    assert con.sql(query).fetchall()[0][0] == pytest.approx(risk)
 
 
 def test_a_large_fit_starts_from_a_subsample(monkeypatch):
@@ -262,6 +262,22 @@ def test_a_large_fit_starts_from_a_subsample(monkeypatch):
     wanted = cfsql.Study(data, **TIMED).effect(1, estimator="ipw")
     monkeypatch.setattr("cfsql.nuisance.moments._PILOT_ROWS", 500)
     assert_same(cfsql.Study(data, **TIMED).effect(1, estimator="ipw"), wanted, tolerance=1e-4)
+
+
+def test_whole_years_with_heavy_censoring():
+    """A quarter are censored each year. Breslow's ties would be 7 standard errors off."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=100_000)
+    event, leaves = np.ceil(
+        rng.exponential(size=(2, len(x))) / [0.15 * np.exp(x), 0.3 * np.exp(0.6 * x)]
+    )
+    data = pl.DataFrame({"x": x, "time": np.minimum(event, leaves), "status": event <= leaves})
+    row = one(
+        cfsql.Study(data, outcome=Event("time", "status", 4), covariates=["x"]).mean(
+            estimator="ipw"
+        )
+    )
+    assert abs(row["estimate"] - np.mean(1 - np.exp(-0.6 * np.exp(x)))) < 3 * row["std_error"]
 
 
 def test_rare_censoring_and_levels_without_any():

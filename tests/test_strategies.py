@@ -130,6 +130,10 @@ def test_saturated_models_agree():
         ("l = 1 OR max(lag(a)) = 1", Strategy("l", stay=True)),
         ("visit >= 1", "lag(1, 1, 0)"),
         ("0", NEVER),
+        ("sum(CASE WHEN l = 1 THEN 1 END) >= 1", "max(l)"),
+        ("avg(NULLIF(l, 0)) = 1", "count(NULLIF(l, 0)) > 0"),
+        ("bool_or(l = 1 OR lag(l) = 1)", "count_if(l = 1 OR lag(l) = 1) > 0"),
+        ("bool_or(l = 1 OR lag(l) = 1)", "max(l)"),
     ],
 )
 def test_ways_to_write_a_rule(rule, same):
@@ -158,7 +162,7 @@ def test_layouts_and_labels_change_nothing(tmp_path):
         time=pl.min_horizontal("time", pl.col("visit") + 1), status=pl.col("status") * is_last
     )
     words = data.with_columns(
-        a=pl.col("a").replace_strict({0: "none", 1: "statin"}),
+        a=pl.col("a").replace_strict({0: "no drug", 1: "statin"}),
         id=pl.format("p{}", "id"),
         visit=2001 + 2 * pl.col("visit"),
         z=pl.when(pl.col("visit") == 0).then("z"),
@@ -169,8 +173,27 @@ def test_layouts_and_labels_change_nothing(tmp_path):
     roles = VISITS | {"covariates": ["z", "high LDL"], "treated": "statin"}
     rule = Strategy('"high LDL" = 1 AND lag("high LDL") = 1', stay=True)
     assert_same(
-        cfsql.Study(tmp_path / "visits.csv", **roles).effect(rule, Strategy("none")), wanted
+        cfsql.Study(tmp_path / "visits.csv", **roles).effect(rule, Strategy("no drug")), wanted
     )
+
+
+def test_a_flag_that_is_null_or_one_changes():
+    """As a LEFT JOIN gives it. `z` is on the first row only, and is no covariate."""
+    data = visits().with_columns(flag=pl.when(l=1).then(1), first_z=pl.when(visit=0).then("z"))
+    wanted = cfsql.Study(data, **VISITS | {"covariates": ["l"]})
+    for options in [
+        {"covariates": ["flag IS NOT NULL"]},
+        {"covariates": ["flag"], "missing": "indicator"},
+    ]:
+        opened = cfsql.Study(data, **VISITS | options)
+        assert_same(opened.mean(NEVER), wanted.mean(NEVER))
+        for rule, same in [("coalesce(flag, 0) = 1", "l = 1"), ("first_z = 1", "z = 1")]:
+            assert_same(opened.mean(Strategy(rule)), wanted.mean(Strategy(same)), tolerance=1e-6)
+
+
+def test_visits_are_not_taken_for_people():
+    with pytest.raises(cfsql.DataError, match="If the rows are visits, give `visit=`"):
+        cfsql.Study(visits(), **VISITS | {"visit": None}).mean(0)
 
 
 def test_visits_after_the_horizon_do_not_count():
@@ -257,6 +280,7 @@ def test_a_strategy_is_carried_to_a_target():
     truth = follow_up.followed(NEVER).filter(z=1)["y"].mean()
     for row in opened.mean(NEVER, estimator=["ipw", "om", "dr"]).to_polars().to_dicts():
         assert abs(row["estimate"] - truth) < 3 * row["std_error"]
+    assert one(opened.mean(NEVER, bootstrap=3))["std_error"] > 0
 
 
 SOME = pl.col("id") < 50
@@ -281,6 +305,14 @@ SOME = pl.col("id") < 50
         (lambda d: d.with_columns(id=pl.when(~SOME).then("id")), {}, "`id` is missing"),
         (lambda d: d.with_columns(status=pl.col("visit") == 0), {}, "rows after the event"),
         (lambda d: d, {"id": None}, "`visit` needs an `id`"),
+        (lambda d: d, {"visit": None}, "needs a row for each visit"),
+        (
+            lambda d: (
+                d.filter(visit=0).drop("visit").join(pl.DataFrame({"visit": range(3)}), how="cross")
+            ),
+            {},
+            "Everyone has a row for visit 2",
+        ),
         (lambda d: d, {"id": None, "visit": None}, "needs a row for each visit"),
         (lambda d: d, {"weights": "1 + l"}, "changes between the visits"),
         (lambda d: d, {"outcome": "status"}, "left before visit 2 without the event"),
@@ -325,6 +357,7 @@ def test_bad_visits(change, options, message):
         ("lag(l)", "gives no level at visit 0"),
         ("2 * l", "gives 2.*which is no level of `a`"),
         ("ldl > 190", "no column `ldl`"),
+        ("", "neither a column nor"),
         (2, "0 rows have that level"),
         ("(SELECT 1) = 1", "no subquery"),
     ],

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
+import numpy as np
+
 from cfsql.data.arms import Arm, arm_text
 from cfsql.errors import SpecificationError
 
@@ -61,7 +63,7 @@ class Strategy:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rule, str | Real):
+        if not isinstance(self.rule, str | Real | np.bool_):
             raise SpecificationError(
                 f"A `Strategy` is a level or SQL, and not a {type(self.rule).__name__}."
             )

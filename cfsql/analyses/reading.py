@@ -235,7 +235,7 @@ class Columns:
             elif isinstance(arm, Strategy):
                 self.rules[arm] = Rule(specification, arm, self.needs, setting)
         for part in parts_of(self.policy_terms):
-            self.needs.add(variable_of(specification.stack, part), setting.samples)
+            self.needs.add(variable_of(specification.stack, part), setting.samples, covariate=True)
         self._add_pooled_terms(self.levels(arms))
 
     @property

@@ -15,13 +15,15 @@ from cfsql.data.arms import find_arm, treated_arm
 from cfsql.data.cohort import Needs
 from cfsql.data.expressions import fill
 from cfsql.data.history import columns_in, written
-from cfsql.data.terms import Part, Term, listed, parse_terms, parts_of
+from cfsql.data.terms import Part, Term, listed, parse_terms, parts_of, term_tree
 from cfsql.data.variables import Factor
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.setting import Setting
 from cfsql.inference.strategies import Visit
 from cfsql.nuisance.basis import variable_of
 from cfsql.nuisance.models import Cells, Known, Model
+
+_ASSIGNED = "the level that is assigned"
 
 
 def _factor(text: str, name: str | None = None) -> Term:
@@ -49,6 +51,9 @@ class Rule:
         read = sorted(columns_in(self._text, history.names)) if self._text else []
         for name in read:
             specification.require_baseline(name, "Strategy", may_read_treatment=True)
+        history.compare(read)
+        # A rule may mean something by NULL, and say so.
+        read = self._unguarded(term_tree(self._text, history.names)) if self._text else []
         rules = [self._rule_at(at) for at in every] if is_text else []
         treatments = [history.text_at(stack.roles.treatment, at) for at in every]
         beyond = [
@@ -61,13 +66,15 @@ class Rule:
         columns = {c for t in texts for at in every for c in self._columns(history.at(t, at)[0])}
         catalog.open([*treatments, *map(written, rules), *sorted(columns), *beyond])
         self._beyond = [name for name in beyond if catalog.own_kind(name) != "other"]
-        # The models of the first visit must know what the rule reads.
-        self.terms = [Term(name, (Part(name),)) for name in self._beyond]
         self._treatments = [catalog.factor(text) for text in treatments]
         stack.find_levels()
         levels = sorted({level for own in self._treatments for level in own.known_levels})
         self._all = replace(self._treatments[0], text=stack.roles.treatment, levels=levels)
         self._assignments = self._assign(rules)
+        # The models of the first visit must know what the rule reads.
+        self.terms = [Term(name, (Part(name),)) for name in self._beyond]
+        if rules and any(map(specification.beyond_covariates, self._columns(rules[0]))):
+            self.terms.append(_factor(written(self._assignments[0]), _ASSIGNED))
         self._is_dynamic = any(tree.find(exp.Column) for tree in rules)
         self.visits = [self._visit(at, rules[at] if rules else None) for at in every]
         stack.find_levels()
@@ -79,11 +86,23 @@ class Rule:
                 )
 
     def _is_sql(self) -> bool:
-        """Text is a level if it is a bare word that names no column."""
+        """Text that is no expression over the columns may be a level, such as "no drug"."""
+        rule, names = self._strategy.rule, self._history.names
+        try:
+            found = self._columns(term_tree(rule, names)) if isinstance(rule, str) else None
+        except SpecificationError:
+            return False
+        return found is not None and all(expressions.find_name(name, names) for name in found)
+
+    @property
+    def _level(self) -> object:
         rule = self._strategy.rule
-        if not isinstance(rule, str) or expressions.find_name(rule, self._history.names):
-            return isinstance(rule, str)
-        return not rule.isidentifier() or rule.lower() in ("true", "false")
+        try:
+            return self._all.level(find_arm(self._all, rule, "Strategy"))
+        except SpecificationError:
+            if isinstance(rule, str) and not rule.isidentifier():  # so it was meant as SQL
+                self._stack.catalog.written(self._history.text_at(rule, 0))
+            raise
 
     def _rule_at(self, at: int) -> Tree:
         assert self._text
@@ -99,13 +118,19 @@ class Rule:
     def _columns(tree: Tree) -> list[str]:
         return [found.name for found in tree.find_all(exp.Column)]
 
+    def _unguarded(self, tree: Tree) -> list[str]:
+        """The columns that it reads with no thought for NULL."""
+        names = self._stack.catalog.names
+        found = [
+            c.name for c in tree.find_all(exp.Column) if not c.find_ancestor(exp.Coalesce, exp.Is)
+        ]
+        return sorted({expressions.find_name(name, names) or name for name in found})
+
     def _assign(self, rules: Sequence[Tree]) -> list[Tree]:
         """For each visit, the level as SQL. It holds for those who have followed so far."""
         strategy, every = self._strategy, self._all
         if not rules:
-            return [literal(every.level(find_arm(every, strategy.rule, "Strategy")))] * len(
-                self._treatments
-            )
+            return [literal(self._level)] * len(self._treatments)
         is_condition = self._stack.catalog.own_kind(written(rules[-1])) == "boolean"
         if every.kind == "boolean" and not is_condition:
             rules = [fill("CASE :x WHEN 1 THEN TRUE WHEN 0 THEN FALSE END", x=own) for own in rules]
@@ -149,12 +174,13 @@ class Rule:
         assignment: Any = self._assignments[at]
         self._need([self._treatments[at]], at, sources, is_covariate=False)
         if rule is None:
-            assignment = self._all.level(find_arm(self._all, self._strategy.rule, "Strategy"))
+            assignment = self._level
         else:
-            read = [n for n in self._columns(rule) if stack.catalog.own_kind(n) != "other"]
+            read = [n for n in self._unguarded(rule) if stack.catalog.own_kind(n) != "other"]
             assignment = stack.catalog.factor(written(assignment))
-            own = [*(variable_of(stack, Part(name)) for name in read), assignment]
-            self._need(own, at, sources if at else self._setting.samples, is_covariate=False)
+            samples = sources if at else self._setting.samples
+            self._need([variable_of(stack, Part(name)) for name in read], at, samples, True)
+            self._need([assignment], at, samples, is_covariate=False)
         outcome_model = self._model(specification.outcome_model, at)
         now = parts_of(self._terms(self._texts(specification.outcome_model), [at]))
         factors = [variable_of(stack, part) for part in now if not outcome_model.known_values]
@@ -241,7 +267,7 @@ class Rule:
             terms += self._terms(means, [at])
         if self._is_dynamic:
             terms += [_factor(own.text) for own in self._treatments[:at]]
-            terms += [_factor(written(self._assignments[at]), "the level that is assigned")]
+            terms += [_factor(written(self._assignments[at]), _ASSIGNED)]
         return terms
 
     def _known(self, model: Model, at: int, samples: Sequence[int]) -> Model:

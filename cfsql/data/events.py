@@ -19,8 +19,8 @@ MOST_HORIZONS = 100
 COMPETING = 2
 
 _STATUS = f"""CASE WHEN :status IS NULL THEN NULL WHEN :status = 1 THEN 1
-                   WHEN :competes = 1 THEN :competing WHEN :competes IS NULL THEN NULL
-                   WHEN :status = 0 AND :competes = 0 THEN 0 ELSE {UNKNOWN} END"""
+                   WHEN :competes = 1 THEN :competing
+                   WHEN :status = 0 AND COALESCE(:competes, 0) = 0 THEN 0 ELSE {UNKNOWN} END"""
 
 # Gives a text over the columns of each input that has an outcome.
 Written = Callable[[str], Mapping[Input, Tree]]

@@ -1,7 +1,7 @@
 """SQL over a person's history, as SQL over one row that holds all of their visits."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 
 from sqlglot import exp
@@ -10,18 +10,24 @@ from cfsql.builder.algebra import Tree
 from cfsql.builder.literals import literal
 from cfsql.data import expressions
 from cfsql.data.arms import arm_text
-from cfsql.data.expressions import column, find_name, name_of
+from cfsql.data.expressions import column, fill, find_name, name_of
 from cfsql.data.terms import Term, listed, parse_terms, term_tree
 from cfsql.errors import SpecificationError
 
 VISITS_MADE = "the number of visits"
 
-_JOINS: dict[type, type[exp.Binary]] = {
-    **dict.fromkeys([exp.Sum, exp.Avg, exp.CountIf], exp.Add),
-    exp.LogicalOr: exp.Or,
-    exp.LogicalAnd: exp.And,
+# What each function over visits adds up, of each visit's value; or which extreme it takes.
+_COUNTED = "CASE WHEN :x IS NOT NULL THEN 1 ELSE 0 END"
+_ADDED: dict[type, str] = {
+    **dict.fromkeys([exp.Sum, exp.Avg], "COALESCE(0 + :x, 0)"),
+    exp.CountIf: "CASE WHEN :x THEN 1 ELSE 0 END",
+    exp.Count: _COUNTED,
 }
-_KNOWN = "lag, first, min, max, sum, avg, count_if, bool_or and bool_and"
+_EXTREMES = {
+    **dict.fromkeys([exp.Max, exp.LogicalOr], exp.Greatest),
+    **dict.fromkeys([exp.Min, exp.LogicalAnd], exp.Least),
+}
+_KNOWN = "lag, first, min, max, sum, avg, count, count_if, bool_or and bool_and"
 
 
 def at_last_visit(name: str) -> str:
@@ -43,10 +49,12 @@ class History:
     decisions: int
     names: Sequence[str]
     # The columns that are the same at all of a person's visits, and those that tell the treatment.
-    fixed: Collection[str]
+    fixed: set[str]
     treating: Collection[str]
     identifier: str
     visit: str
+    # Adds to `fixed` those of some columns that belong there.
+    compare: Callable[[Collection[str]], None] = field(default=lambda names: None)
 
     def label(self, at: int) -> str:
         return f"visit {arm_text(self.visits[at])}"
@@ -92,10 +100,8 @@ def written(tree: Tree) -> str:
 
 
 def _is_too_early(tree: Tree) -> bool:
-    return any(
-        own.meta.get("early") and not own.find_ancestor(exp.Coalesce)
-        for own in tree.find_all(exp.Null)
-    )
+    early = [own for own in tree.walk() if own.meta.get("early")]
+    return any(not own.find_ancestor(exp.Coalesce) for own in early)
 
 
 def _too_early() -> Tree:
@@ -178,26 +184,44 @@ class _Expansion:
             if back < 0:
                 return self.of(default, at) if default else _too_early()
             return _enclosed(self.of(function.this, back))
-        is_known = isinstance(function, (exp.Max, exp.Min, exp.First, exp.FirstValue, *_JOINS))
+        is_known = isinstance(function, (exp.First, exp.FirstValue, *_ADDED, *_EXTREMES))
         if not is_known or function.expressions or isinstance(function.this, exp.Distinct):
             raise SpecificationError(
                 f"In `{self.text}`, the functions over a person's visits are {_KNOWN}."
             )
-        values = [_enclosed(self.of(function.this, own)) for own in frame]
-        values = [value for value in values if not _is_too_early(value)]
-        if not values:
-            return _too_early()
-        if isinstance(function, exp.Max | exp.Min) and values[1:]:
-            extreme = exp.Greatest if isinstance(function, exp.Max) else exp.Least
-            return extreme(this=values[0], expressions=values[1:], ignore_nulls=True)
-        if type(function) not in _JOINS:
+        values = [_enclosed(self.of(function.this, own)) for own in frame] or [_too_early()]
+        if isinstance(function, exp.First | exp.FirstValue):
             return values[0]
-        kind = _JOINS[type(function)]
-        start = [exp.convert(0)] * (kind is exp.Add)  # so that one condition counts as a number
-        total = exp.paren(reduce(lambda a, b: kind(this=a, expression=b), [*start, *values]))
-        if isinstance(function, exp.Avg):
-            return exp.paren(exp.Div(this=total, expression=exp.convert(len(values))))
-        return total
+        is_early = all(map(_is_too_early, values))
+        for null in (own for value in values for own in value.find_all(exp.Null)):
+            null.meta["early"] = False
+        found = _joined(type(function), values)
+        found.meta["early"] = is_early
+        return found
+
+
+def _joined(function: type, values: list[Tree]) -> Tree:
+    """As in SQL, a NULL is passed over."""
+
+    def total(template: str) -> Tree:
+        terms = [fill(template, x=value) for value in values]
+        return exp.paren(reduce(lambda a, b: exp.Add(this=a, expression=b), terms))
+
+    if function in _EXTREMES:
+        first, *others = values
+        return (
+            _EXTREMES[function](this=first, expressions=others, ignore_nulls=True)
+            if others
+            else first
+        )
+    added = total(_ADDED[function])
+    if function is exp.Avg:
+        return exp.paren(fill(":a / :n", a=added, n=total(_COUNTED)))
+    return (
+        fill("CASE WHEN :n > 0 THEN :a END", a=added, n=total(_COUNTED))
+        if function is exp.Sum
+        else added
+    )
 
 
 def _enclosed(tree: Tree) -> Tree:

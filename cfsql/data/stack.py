@@ -127,7 +127,8 @@ class Stack:
             catalog.require_clear(roles.treatment)
             self.treatment = catalog.factor(roles.treatment, "a")
         self.test = catalog.keep("d", self._test) if self.side else None
-        self.identifier = catalog.keep("id", self._id) if numbered and roles.id else None
+        has_ids = roles.id and (numbered or (self.time and not self.history))
+        self.identifier = catalog.keep("id", self._id) if has_ids else None
 
     @property
     def design_names(self) -> set[str]:

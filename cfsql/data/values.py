@@ -62,6 +62,14 @@ def _check_event(cohort: Cohort, where: Node) -> None:
     assert time
     measures = [(COUNT_IF, combine("x < 0", x=variable.node)) for variable in (time, status)]
     ((negative, unknown),) = cohort.rows.aggregate(measures, where=where)
+    if (identifier := cohort.stack.identifier) and not cohort.stack.history:
+        measures = [(own, identifier.node) for own in ("COUNT({})", "COUNT(DISTINCT {})")]
+        for sample, rows, persons in cohort.rows.aggregate(measures, [cohort.design.sample], where):
+            if rows > persons and not cohort.design.has("cluster", sample):
+                raise DataError(
+                    f"`{identifier.text}` repeats in {count(rows - persons, 'row')}. If the rows "
+                    "are visits, give `visit=`; if they are separate episodes, give `cluster=`."
+                )
     if negative:
         raise DataError(
             f"`{time.text}` is negative in {count(negative, 'row')}. It is the time since the "

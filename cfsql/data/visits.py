@@ -1,6 +1,6 @@
 """Checks rows of visits, and finds their schedule."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from cfsql.builder import text as sql_text
@@ -33,10 +33,18 @@ def widen(inputs: Sequence[Input], roles: Roles, terms: Iterable[str]) -> list[I
     texts = [*texts, *roles.outcome_texts, *compared, *designs]
     catalog.open(text for text in texts if isinstance(text, str))
     catalog.number(roles.visit)
-    history = History(*_schedule(long, roles), catalog.names, (), (), roles.id, roles.visit)
-    varying = {
-        name for one in long for name in _check_people(catalog, one, history, roles, compared)
-    }
+    history = History(*_schedule(long, roles), catalog.names, set(), (), roles.id, roles.visit)
+    seen: set[str] = set()
+
+    def compare(names: Collection[str]) -> None:
+        new = sorted(set(names) - seen)
+        if new or not seen:
+            catalog.open(new)
+            each = [_check_people(catalog, one, history, roles, new) for one in long]
+            history.fixed.update(set(new).difference(*each))
+            seen.update(new, [""])
+
+    compare(compared)
     treating = {
         name
         for one in long
@@ -44,7 +52,7 @@ def widen(inputs: Sequence[Input], roles: Roles, terms: Iterable[str]) -> list[I
         for name in one.names
         if one.has(name) and one.reads(name) & _telling(one, roles)
     }
-    history = replace(history, fixed=set(compared) - varying, treating=treating)
+    history = replace(history, treating=treating, compare=compare)
     return [People(one, history, roles.source) if one in long else one for one in inputs]
 
 
@@ -110,11 +118,21 @@ def _check_people(
             "MIN(CASE WHEN ended = 1 THEN visit END) < MAX(visit) "
             "AND (MIN(ended) = 0 OR MIN(lasted) < MAX(lasted))"
         )
-    faults += [f"MIN(c{at}) <> MAX(c{at})" for at in range(len(texts))]
+    # For each column: whether it has two values; a value beside a gap; and one at a later visit.
+    is_later = f"visit > {sql_text.double(history.visits[0], engine.dialect)}"
+    for own in (f"c{at}" for at in range(len(texts))):
+        faults += [
+            f"MIN({own}) <> MAX({own})",
+            f"COUNT({own}) BETWEEN 1 AND COUNT(*) - 1",
+            f"COUNT(CASE WHEN {is_later} THEN {own} END) > 0",
+        ]
     each = [f"{fault} AS f{at}" for at, fault in enumerate(faults)]
     persons = sql_text.aggregate(selected(one, columns).sql(engine.dialect), each, list(keys))
     counts = [COUNT_IF.format(f"f{at}") for at in range(len(faults))]
-    ((repeats, skips, outlasts, *changes),) = engine.query(sql_text.aggregate(persons, counts))
+    ((repeats, skips, outlasts, *found),) = engine.query(sql_text.aggregate(persons, counts))
+    # A gap is a change too, unless the column is only ever on the first row.
+    triples = zip(found[::3], found[1::3], found[2::3], strict=True)
+    changes = [differs or (gaps if later else 0) for differs, gaps, later in triples]
     if repeats:
         raise DataError(
             f"`{history.visit}` is repeated for {people(repeats)} in {one.label}. Give one row "

@@ -167,11 +167,11 @@ class Censoring:
             "step",
             censored=censored,
             c=fitter.c,
-            at_risk=hazards.at_risk(ONE),
-            midway=hazards.at_risk(ONE, "below"),
+            at_risk=hazards.at_risk(ONE, "upto"),
+            midway=hazards.at_risk(ONE),
             exposed=hazards.at_risk(risk),
         )
-        weight = apply(_FILE, "weight", risk=risk, hazard=hazards.so_far(step))
+        weight = apply(_FILE, "weight", risk=risk, hazard=hazards.so_far(step, "upto"))
         if risk is ONE:  # Kaplan and Meier's weights add up by themselves
             return weight
         self._require_reach(task, risk, Total(step, strata))

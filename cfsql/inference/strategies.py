@@ -105,7 +105,7 @@ class Course:
         self._cohort, self._samples = weighting.cohort, weighting.setting.sources
         assert self._cohort.stack.visits_made and self._cohort.stack.history
         self.numbers = self._cohort.stack.history.visits
-        self._made = self._cohort.stack.visits_made.node
+        self._made = only(self._cohort.having(self._samples), self._cohort.stack.visits_made.node)
         self.stages: list[Stage] = []
         came, visits = self._cohort.having(self._samples), self._before_horizon(visits)
         for at, visit in enumerate(visits):
@@ -130,6 +130,12 @@ class Course:
         found = self._cohort.rows.aggregate(
             measures, [self._made], self._cohort.having(self._samples)
         )
+        (_, shortest, longest, _), *others = found
+        if not others and shortest < self.numbers[len(visits) - 1] - self.numbers[0] <= longest:
+            raise DataError(
+                f"Everyone has a row for {visits[-1].label}, though `{stack.time.text}` ends as "
+                f"early as {shortest:g}. Remove the rows after a person's follow-up has ended."
+            )
         visits = visits[: round(max((made for made, _, _, left in found if left), default=1))]
         for made, _, longest, _ in sorted(row for row in found if row[0] < len(visits)):
             next_by = min(shortest for own, shortest, _, _ in found if own > made)
@@ -148,7 +154,8 @@ class Course:
                 raise DataError(
                     f"There is no row for {visits[round(made)].label} for {people(late)} whose "
                     f"`{stack.time.text}` runs past it, so their treatment there is unknown. Add "
-                    "the skipped visits, or censor them at the first that they missed."
+                    "the skipped visits, or censor them at the first that they missed. If others "
+                    "have rows after their follow-up ended, remove those."
                 )
         return visits
 

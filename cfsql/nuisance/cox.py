@@ -48,14 +48,14 @@ class Hazards(Regression):
     time: Node = ZERO
     strata: Key = EVERYONE
 
-    def at_risk(self, value: Node, column: str = "upto") -> Node:
-        """A weighted sum over those who have not left before the row's time."""
+    def at_risk(self, value: Node, column: str = "below") -> Node:
+        """A weighted sum over those who leave later, and half of those who leave with the row."""
         mass = only(self.where, times(self.weight, value))
         found: Node = Cumulative(column, mass, reverse(self.time), self.strata, self.where)
         return found
 
-    def so_far(self, step: Node) -> Node:
-        found: Node = Cumulative("upto", step, self.time, self.strata, self.where)
+    def so_far(self, step: Node, column: str = "below") -> Node:
+        found: Node = Cumulative(column, step, self.time, self.strata, self.where)
         return found
 
     def values(self, risk: Node) -> dict[str, Node]:
