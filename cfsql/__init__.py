@@ -12,6 +12,7 @@ from cfsql.errors import (
     DataError,
     EngineError,
     Error,
+    OutputError,
     PositivityError,
     SpecificationError,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Learner",
     "Means",
     "Model",
+    "OutputError",
     "PositivityError",
     "Result",
     "Source",

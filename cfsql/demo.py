@@ -1,6 +1,7 @@
 """A simulated ICU trial and registry with known truth, analysed end to end."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -58,7 +59,7 @@ def _section(title: str, result: Result, truth: str) -> str:
     return f"{title}\n\n{result}\n\nTruth: {truth}.\n"
 
 
-def sections() -> Iterator[str]:
+def sections(report: Path) -> Iterator[str]:
     data = simulate()
     registry = data.filter(trial=0)
     risk = registry["risk_0"].to_numpy()
@@ -91,3 +92,8 @@ def sections() -> Iterator[str]:
             study.evaluate(scores, under=0, metrics=["mse", "auc"], setting="joint"),
             " and ".join(f"mse {value:.4f} for {name}" for name, value in briers.items()),
         )
+        study.benchmark(1, versus=0, margin=0.03)
+        study.fit(["age / 10", "ventilated", "admission"], under=0, setting="joint")
+        study.calibration(scores, under=0, setting="joint")
+        study.effect(1, versus=0, setting="observational", tilt={1: [-0.6, -0.3, 0, 0.3, 0.6]})
+        study.report(report, title="A monitoring catheter in the ICU (simulated data)")

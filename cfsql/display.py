@@ -53,6 +53,9 @@ class Printable:
     def _layout(self) -> tuple[list[Shown], list[str]]:
         raise NotImplementedError
 
+    def tables(self) -> list[Shown]:
+        return self._layout()[0]
+
     def __repr__(self) -> str:
         tables, below = self._layout()
         return "\n".join(["\n\n".join(table.text() for table in tables), *below])

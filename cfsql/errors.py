@@ -32,6 +32,10 @@ class EngineError(Error):
     """The database refused a statement, or went away."""
 
 
+class OutputError(Error):
+    """A file or a folder cannot be written."""
+
+
 class AnalysisWarning(UserWarning):
     """A result stands, but needs care. Its `notes` keep the same text."""
 

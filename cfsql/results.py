@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import polars as pl
 from cfsql.display import MOST_ROWS_SHOWN, Printable, Shown
 from cfsql.errors import Error, require_choice
 from cfsql.notes import Notes
+from cfsql.saving import as_csv, write_whole
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +26,7 @@ _WHERE_THEY_APPLY = {
     "bin": pl.Int64,
     "share": pl.Float64,
 }
-_NUMBERS = {
+NUMBERS = {
     **dict.fromkeys(["estimate", "std_error", "conf_low", "conf_high"], pl.Float64),
     "se_method": pl.String,
     "n": pl.Int64,
@@ -32,7 +34,7 @@ _NUMBERS = {
 }
 _OF_TESTS = {"p_value": pl.Float64, "verdict": pl.String, "precision_gain": pl.Float64}
 LABELS = {**_ALWAYS, **_WHERE_THEY_APPLY}
-COLUMNS = (*LABELS, *_NUMBERS, *_OF_TESTS)
+COLUMNS = (*LABELS, *NUMBERS, *_OF_TESTS)
 
 DIALECTS = ("duckdb", "postgres", "spark", "snowflake", "bigquery", "databricks", "trino")
 
@@ -63,21 +65,31 @@ class Result(Printable):
         self.notes = notes.all()
         self.warnings, self.assumptions = notes.warnings, notes.assumptions
         self._followers = [(*key, *own) for key, own in notes.followers.items()]
-        self._by, self._drawing = list(by), drawing or {}
+        self.by, self._drawing = list(by), drawing or {}
         self._write_sql, self._dialect, self._picture = write_sql, dialect, picture
         used, tests = (
             {n: kind for n, kind in optional.items() if any(r.get(n) is not None for r in records)}
             for optional in (_WHERE_THEY_APPLY, _OF_TESTS)
         )
-        types: dict[str, Any] = {**_ALWAYS, **used, **dict.fromkeys(by), **_NUMBERS, **tests}
+        types: dict[str, Any] = {**_ALWAYS, **used, **dict.fromkeys(by), **NUMBERS, **tests}
         self._table = pl.DataFrame(
             [pl.Series(name, [r.get(name) for r in records], kind) for name, kind in types.items()]
         )
+        # For each row whose numbers a report has masked, what it shows in their place.
+        self.marks = pl.Series([None] * len(records), dtype=pl.String)
 
     @property
     def followers(self) -> pl.DataFrame:
         kinds = {"under": pl.String, "visit": pl.Float64, "came": pl.Int64, "followed": pl.Int64}
         return pl.DataFrame(self._followers, kinds, orient="row")
+
+    def replace_table(self, table: pl.DataFrame) -> None:
+        self._table = table
+        vars(self).pop("sql", None)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+        write_whole(path, as_csv(self._table))
 
     def to_polars(self) -> pl.DataFrame:
         return self._table.clone()
@@ -109,9 +121,9 @@ class Result(Printable):
         table = self._table
         same = [name for name in _HEADING_COLUMNS if table[name].drop_nulls().n_unique() == 1]
         heading = ", ".join(f"{name}: {table[name].drop_nulls()[0]}" for name in same)
-        decimals = _decimals(table["std_error"])
+        decimals = decimals_for(table["std_error"])
         columns = [
-            pl.Series(column.name, [_cell(column.name, v, decimals) for v in column], pl.String)
+            pl.Series(column.name, [cell(column.name, v, decimals) for v in column], pl.String)
             for column in table.head(MOST_ROWS_SHOWN).drop(same)
             if column.name != "under" or not column.is_null().all()
         ]
@@ -127,16 +139,16 @@ class Result(Printable):
         )
 
 
-def _decimals(errors: pl.Series) -> int:
+def decimals_for(errors: pl.Series) -> int:
     """Enough for three digits of a typical standard error."""
     typical = errors.filter(errors > 1e-12).median()
     return max(2 - math.floor(math.log10(typical)), 0) if isinstance(typical, float) else 4
 
 
-def _cell(column: str, value: object, decimals: int) -> str:
+def cell(column: str, value: object, decimals: int) -> str:
     if value is None:
         return ""
-    if column in _NUMBERS and not isinstance(value, str):
+    if column in NUMBERS and not isinstance(value, str):
         return f"{value:z,.{0 if column in ('n', 'ess') else decimals}f}"
     if isinstance(value, float) and column == "p_value":
         return "<0.001" if value < 0.001 else f"{value:.3f}"

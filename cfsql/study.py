@@ -1,8 +1,11 @@
 """`Study`: the data, the models and the verbs."""
 
+import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from threading import Lock
 from typing import Any, Protocol, Self, TypeVar, Unpack
 
@@ -28,7 +31,11 @@ from cfsql.engines.threads import one_blas_thread
 from cfsql.errors import AnalysisWarning, Error, SpecificationError
 from cfsql.nuisance.models import BART, GLM, Cells, Known, Learner
 from cfsql.prediction.model import Model
+from cfsql.report import page
+from cfsql.report.findings import Findings, gather
+from cfsql.report.masking import MIN_COUNT
 from cfsql.results import Result
+from cfsql.saving import as_path, write_whole
 
 
 class Estimator(Protocol):
@@ -52,9 +59,9 @@ _OF_ESTIMATES = ("estimator", "horizon", "bootstrap", "interval", "confidence", 
 class Study:
     """Trial, observational and target samples, and the models that connect them.
 
-    Data is a CSV or Parquet file, a Polars, pandas or Arrow frame, a DuckDB relation, a table's
-    name or a SELECT on `con`, or a `Source` around one of those. Wherever a column is named, a SQL
-    expression will do.
+    Data is a file (CSV, Parquet, Excel, Stata, SAS or SPSS) or a pattern of files, a Polars, pandas
+    or Arrow frame, a DuckDB relation, a table's name or a SELECT on `con`, or a `Source` around one
+    of those. Wherever a column is named, a SQL expression will do.
 
     Args:
         data: One stacked table. Or give `trial`, `observational` and `target` separately. A
@@ -381,15 +388,51 @@ class Study:
         """
         return self._ask("publish", publish, schema, read_options(options, "publish", _TILTS))
 
-    def _ask(self, name: str, verb: Callable[..., Answered], *arguments: object) -> Answered:
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        title: str | None = None,
+        question: str | None = None,
+        min_count: int = MIN_COUNT,
+    ) -> Path:
+        """Write all that the study has been asked as one HTML file, which needs no network.
+
+        It adds the flow of rows, Table 1, balance and overlap; a benchmark, if a trial and an
+        observational sample both have outcomes; and the effect, if nothing else was estimated.
+
+        Args:
+            question: In your own words.
+            min_count: Smaller counts are masked. 0 masks nothing.
+        """
+        path = as_path(path)
+        return write_whole(path, page.html(self.findings(min_count), title, question))
+
+    def findings(self, min_count: int = MIN_COUNT) -> Findings:
+        """What `report` is made of."""
+        with self._working("report"):
+            return gather(self._specification, min_count)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns of its samples."""
+        inputs = self._specification.stack.inputs
+        return list(dict.fromkeys(name for one in inputs for name in one.rows.names))
+
+    @contextmanager
+    def _working(self, name: str) -> Iterator[None]:
         if not self._close.alive:
             raise Error("This study is closed. Open a new one.")
         with self._lock, progress.reporting(name), one_blas_thread():
             try:
-                result = verb(self._specification, *arguments)
+                yield
             finally:
                 self._specification.release()
-            if name not in ("publish", "balance", "overlap") and not isinstance(result, Check):
+
+    def _ask(self, name: str, verb: Callable[..., Answered], *arguments: object) -> Answered:
+        with self._working(name):
+            result = verb(self._specification, *arguments)
+            if name != "publish" and not isinstance(result, Check):
                 self._specification.history.append(Asked(name, arguments, result))
         for warning in result.warnings:
             warnings.warn(warning, AnalysisWarning, stacklevel=3)

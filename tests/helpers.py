@@ -1,5 +1,8 @@
 """Simulated data, and ways to read a result."""
 
+import html
+import re
+
 import numpy as np
 import polars as pl
 
@@ -57,3 +60,16 @@ def assert_same(result, other, columns=NUMBERS, tolerance=1e-8):
     found, wanted = numbers(result, columns), numbers(other, columns)
     assert np.isfinite(wanted).any()
     np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=1e-12)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def sections(report):
+    """The text of each section, with a bar after each cell."""
+    found = re.findall(r'<section id="(\w+)".*?>(.*?)</section>', report.read_text(), re.DOTALL)
+    return {
+        name: html.unescape(re.sub("<.*?>", "", re.sub("</t[dh]>", "|", body)))
+        for name, body in found
+    }

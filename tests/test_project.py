@@ -13,7 +13,7 @@ import pytest
 import cfsql
 from cfsql import demo
 from cfsql.cli import main
-from tests.helpers import one
+from tests.helpers import blocks, one
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -24,14 +24,12 @@ LAYERS = [
     "inference",
     "prediction",
     "analyses",
+    "report",
     "study",
     "demo",
+    "command",
     "cli",
 ]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 PAGES = [
@@ -104,8 +102,9 @@ def test_sql_in_the_docs(monkeypatch):
         assert con.execute(block).fetchall()
 
 
-def test_the_demo_finds_its_truth(capsys):
-    assert main(["demo"]) == 0
+def test_the_demo_finds_its_truth(capsys, tmp_path):
+    assert main(["demo", "--out", str(tmp_path / "demo.html")]) == 0
+    assert "simulated data" in (tmp_path / "demo.html").read_text()
     assert capsys.readouterr().out.startswith("Simulated data")
     data = demo.simulate()
     registry = data.filter(trial=0)

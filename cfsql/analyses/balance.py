@@ -36,33 +36,37 @@ class Balance(Result):
     """What `balance` gives."""
 
     def _wide(self, rows: pl.DataFrame, column: pl.Expr, cell: pl.Expr) -> pl.DataFrame:
-        index = [*self._by[1:], "term"]
+        index = [*self.by[1:], "term"]
         rows = rows.with_columns(column.alias(" column"), cell.alias(" cell"))
         return rows.pivot(" column", index=index, values=" cell")
 
     def table(self) -> pl.DataFrame:
         """Table 1, as text: each number's mean (SD), and each level's share."""
-        rows = self._table.filter(estimator="naive")
-        keys = [*self._by, "under", "term"]
+        rows = self._marked.filter(estimator="naive")
+        keys = [*self.by, "under", "term"]
         spreads = rows.filter(metric="sd").select(*keys, pl.col("estimate").alias(" sd"))
         means = rows.filter(metric="mean").join(
             spreads, keys, "left", nulls_equal=True, maintain_order="left"
         )
+        shares = self.shares
         cells = [
-            _described(mean, sd, term in self._shares)
-            for mean, sd, term in means["estimate", " sd", "term"].rows()
+            mark or _described(mean, sd, term in shares)
+            for mean, sd, term, mark in means["estimate", " sd", "term", " mark"].rows()
         ]
         sizes = means.unique(keys[:-1], keep="first", maintain_order=True)
-        sizes = sizes.with_columns(
-            pl.lit("n").alias("term"), pl.Series(" text", [f"{n:,}" for n in sizes["n"]], pl.String)
-        )
+        counts = [mark if n is None else f"{n:,}" for n, mark in sizes["n", " mark"].rows()]
+        sizes = sizes.with_columns(pl.lit("n").alias("term"), pl.Series(" text", counts, pl.String))
         every = pl.concat([sizes, means.with_columns(pl.Series(" text", cells, pl.String))])
-        order = pl.col("term").cum_count().over(self._by[1:] or pl.lit(1))
-        every = every.sort(*self._by[1:], order) if self._by[1:] else every
+        order = pl.col("term").cum_count().over(self.by[1:] or pl.lit(1))
+        every = every.sort(*self.by[1:], order) if self.by[1:] else every
         return self._wide(every, _names("sample", "under"), pl.col(" text"))
 
     @property
-    def _shares(self) -> set[str]:
+    def _marked(self) -> pl.DataFrame:
+        return self._table.with_columns(self.marks.alias(" mark"))
+
+    @property
+    def shares(self) -> set[str]:
         """The terms with no standard deviation, which are levels or conditions."""
         return set(self._table["term"]) - set(self._table.filter(metric="sd")["term"])
 
@@ -72,18 +76,21 @@ class Balance(Result):
             ("smd", "Standardized differences"),
             ("variance_ratio", "Variance ratios"),
         ]:
-            rows = self._table.filter(metric=metric)
-            cells = ["" if v is None else f"{v:z.2f}".rjust(5) for v in rows["estimate"]]
+            rows = self._marked.filter(metric=metric)
+            cells = [
+                (mark and "masked") or "" if v is None else f"{v:z.2f}".rjust(5)
+                for v, mark in rows["estimate", " mark"].rows()
+            ]
             rows = rows.with_columns(pl.Series(" text", cells, pl.String))
             if rows.height:
-                keys = [*self._by, "under", "versus", "term"]
+                keys = [*self.by, "under", "versus", "term"]
                 rows = rows.group_by(keys, maintain_order=True).agg(
                     pl.col(" text").str.join(" -> ")
                 )
                 column = pl.concat_str(_names("sample", "under"), pl.lit(" vs "), "versus")
                 wide = self._wide(rows, column, pl.col(" text"))
                 tables.append((f"{heading}, before -> after weighting", wide))
-        return [Shown(h, t, t.columns[len(self._by) :]) for h, t in tables], self._below()
+        return [Shown(h, t, t.columns[len(self.by) :]) for h, t in tables], self._below()
 
 
 def _names(*columns: str) -> pl.Expr:

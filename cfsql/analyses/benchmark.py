@@ -172,6 +172,9 @@ def conclude(question: Question, records: Sequence[Record], has_margin: bool) ->
     apart = [record for record in judged if record["verdict"] == "disagree"]
     has_joint = any("precision_gain" in record for record in records)
     tally = f"The sources disagree in {len(apart)} of {len(judged)} comparisons"
+    if apart and not question.choices.by and len(apart) <= 3:
+        names = [f"the {r['metric']}" + f" under {r['under']!r}" * bool(r["under"]) for r in apart]
+        tally += f" ({'; '.join(dict.fromkeys(names))})"
     level = 1 - question.choices.confidence
     # A band has no p-values, and allows for all its points already.
     if any((record.get("p_value") or 0) < level / len(judged) for record in apart):

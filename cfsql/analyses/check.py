@@ -51,7 +51,9 @@ class Check(Printable):
         problems: list[Problem],
         flow: list[tuple[str, str, int | None, int]],
         settings: list[str],
+        is_binary: bool,
     ) -> None:
+        self.is_binary = is_binary
         self._heading = f"The flow of rows, for the {' and the '.join(settings)} setting"
         problems = sorted(dict.fromkeys(problems), key=lambda own: _SEVERITIES.index(own.severity))
         kinds = dict(zip(Problem._fields, (_TEXT, _TEXT, _TEXT, _WHOLE, _TEXT), strict=True))
@@ -98,7 +100,7 @@ class _Checker:
         )
         self.problems: list[Problem] = []
         # Whether to compute each expression alone, to find one that fails on some row.
-        self._tries_each = False
+        self._tries_each = self.is_binary = False
         self.flow: list[tuple[str, str, int | None, int]] = []
 
     @contextmanager
@@ -189,7 +191,7 @@ class _Checker:
         for sample in design.samples:
             with self.noting(sample=stack.label(sample)):
                 design.degrees_of_freedom(sample)
-        absent = absences(design, needs)
+        absent = {v: own for v, own in absences(design, needs).items() if v not in needs.optional}
         lost = [own for v, own in absent.items() if rule != "indicator" or v in needs.indispensable]
         self._count(design, absent, negation(either(*lost)))
         has_room = rule == "indicator" and not any(p.severity == "error" for p in self.problems)
@@ -246,7 +248,6 @@ class _Checker:
 
     def _check_values(self, cohort: Cohort) -> None:
         stack, specification = self.stack, self.original
-        self.is_binary = False
         for sample in self.setting.sources if stack.has_outcome else ():
             with self.noting(stack.outcome.text, stack.label(sample)):
                 self.is_binary = check_outcome(cohort, [sample]).is_binary
@@ -365,4 +366,4 @@ def check(specification: Specification, choices: Choices) -> Check:
         problems += other.problems
         flow += [step for step in other.flow if step[0] not in {own[0] for own in flow}]
         settings.append(other.setting.name)
-    return Check(problems, flow, settings)
+    return Check(problems, flow, settings, checker.is_binary)

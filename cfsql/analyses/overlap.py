@@ -36,7 +36,7 @@ class Overlap(Result):
     """What `overlap` gives."""
 
     def _layout(self) -> tuple[list[Shown], list[str]]:
-        table, by = self._table, self._by[1:]
+        table, by = self._table.with_columns(self.marks.alias(" mark")), self.by[1:]
         term = pl.col("term") if "term" in table.columns else pl.lit(None)
         first = pl.col("bin") == 1 if "bin" in table.columns else pl.lit(False)
         of_arms = pl.col("metric").is_in(["ess", "weight_sum", "beyond_support"]) & term.is_null()
@@ -55,8 +55,8 @@ class Overlap(Result):
         for heading, (wanted, index) in sections.items():
             if (rows := table.filter(wanted)).height:
                 cells = [
-                    None if v is None else f"{v:,.0f}" if v >= 1000 else f"{v:.3g}"
-                    for v in rows["estimate"]
+                    mark if v is None else f"{v:,.0f}" if v >= 1000 else f"{v:.3g}"
+                    for v, mark in rows["estimate", " mark"].rows()
                 ]
                 rows = rows.with_columns(estimate=pl.Series(cells, dtype=pl.String))
                 if heading == "Weights":

@@ -39,7 +39,7 @@ class Posterior(Result):
     @property
     def draws(self) -> pl.DataFrame:
         """Each estimate's labels, with `chain`, `draw` and `value`. It lacks design variance."""
-        labels = self._table.select(n for n in self._table.columns if n in LABELS or n in self._by)
+        labels = self._table.select(n for n in self._table.columns if n in LABELS or n in self.by)
         frames = [
             labels[row].join(
                 pl.DataFrame({"value": values}).select(

@@ -1,11 +1,9 @@
 """Publishes a study as relations that any SQL client can read."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import polars as pl
@@ -25,7 +23,7 @@ from cfsql.data.expressions import as_text
 from cfsql.data.variables import Factor
 from cfsql.engines.shelf import FORMAT_VERSION, Shelf
 from cfsql.results import COLUMNS, Result
-from cfsql.version import __version__
+from cfsql.version import __version__, versions
 
 
 def _question(specification: Specification, choices: Choices) -> tuple[Question, list[Arm]]:
@@ -154,9 +152,11 @@ def publish(specification: Specification, schema: object, choices: Choices) -> R
     question, arms = _question(specification, choices)
     lines: list[Line] = effects.effect_lines(question, arms[1:], arms[0])
     result = answer(question, lines)
-    asked = [Asked("publish", [choices], result), *specification.history]
+    asked = [
+        Asked("publish", [choices], result),
+        *(a for a in specification.history if a.verb not in ("balance", "overlap")),
+    ]
     columns = _columns(question, arms)
-    packages = {name: version(name) for name in ("duckdb", "numpy", "polars", "sqlglot")}
     manifest = {
         "producer": "cfsql",
         "format_version": FORMAT_VERSION,
@@ -164,7 +164,7 @@ def publish(specification: Specification, schema: object, choices: Choices) -> R
         "edition": shelf.edition,
         "published_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "engine": engine.dialect,
-        "versions": _json({"python": sys.version.split()[0], **packages}),
+        "versions": _json(versions()),
         "specification": _json(specification.arguments),
         "columns": _json(columns.expressions),
         "questions": _json(

@@ -18,7 +18,10 @@ def guards(specification: Specification, choices: Choices) -> Iterator[Callable[
     roles = specification.stack.roles
     sides: tuple[Side, ...] = (None, "training", "test") if roles.split is not None else (None,)
     for side in sides:
-        reading = Reading(side=side, is_diagnostic=roles.outcome is None)
+        is_timeless = bool(roles.event and roles.event.horizon is None)  # a question may give one
+        reading = Reading(
+            side=side, is_diagnostic=roles.outcome is None or is_timeless, takes_horizons=True
+        )
         question = Question(specification, choices, reading)
         question.prepare(None)
         for arm in question.levels if side is None else ():

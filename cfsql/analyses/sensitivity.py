@@ -60,7 +60,7 @@ class Sensitivity(Result):
         else:
             raise SpecificationError("Give the `value` at which the conclusion would change.")
         tilts = [name for name in TILTS if name in table.columns]
-        labels = [n for n in table.columns if (n in LABELS or n in self._by) and n not in tilts]
+        labels = [n for n in table.columns if (n in LABELS or n in self.by) and n not in tilts]
         found = []
         for axis in tilts:
             fixed = [*labels, *(name for name in tilts if name != axis)]
@@ -91,7 +91,7 @@ class Sensitivity(Result):
                 }
 
     def _shift(self, row: Mapping[str, Any], arm: str | None, tilt: float) -> float | None:
-        levels = {name: row[name] for name in self._by} | {"under": arm}
+        levels = {name: row[name] for name in self.by} | {"under": arm}
         own = self._finer_shifts.filter([pl.col(n).eq_missing(v) for n, v in levels.items()])
         own = own.drop_nulls("shift").sort("tilt")
         if own.is_empty():
@@ -103,7 +103,7 @@ class Sensitivity(Result):
             return
         points = self.tipping_point().filter(~pl.col("metric").is_in(list(_NO_EFFECT)))
         for point in points.head(_MOST_NOTES).iter_rows(named=True):
-            self.notes.append(_sentence(point, self._by, "risk" if is_binary else "mean"))
+            self.notes.append(_sentence(point, self.by, "risk" if is_binary else "mean"))
         if points.height > _MOST_NOTES:
             self.notes.append("More tipping points are in `tipping_point()`.")
         if points.is_empty():

@@ -60,7 +60,7 @@ def parse(text: object, names: Collection[str], over_visits: bool = False) -> Tr
 def _parse(text: str) -> Tree | None:
     try:
         statements = sqlglot.parse(text, dialect="duckdb")
-    except sqlglot.errors.SqlglotError:
+    except (sqlglot.errors.SqlglotError, RecursionError):
         return None
     tree = statements[0] if len(statements) == 1 else None
     if not isinstance(tree, exp.Condition | exp.Query) or isinstance(tree, _NOT_A_VALUE):

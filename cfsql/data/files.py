@@ -18,13 +18,13 @@ from cfsql.errors import DataError, SpecificationError, suggestion
 MOST_FILES = 1_000
 _TEXT = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")
 _PARQUET = (".parquet", ".pq")
-_WORKBOOKS = (".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")
+WORKBOOKS = (".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")
 
 
 def is_file(data: object) -> bool:
     """By its suffix alone."""
     name = os.fspath(data).lower() if isinstance(data, str | os.PathLike) else ""
-    return name.endswith((*_TEXT, *_PARQUET, *_WORKBOOKS, *READERS))
+    return name.endswith((*_TEXT, *_PARQUET, *WORKBOOKS, *READERS))
 
 
 def paths_of(data: str | os.PathLike[str]) -> list[Path]:
@@ -53,7 +53,7 @@ def open_table(engines: Connections, source: Source) -> Table:
         )
     if source.encoding and not name.endswith((*_TEXT, *READERS)):
         raise SpecificationError("`encoding` is for text, Stata, SAS and SPSS files only.")
-    if source.sheet is not None and not name.endswith(_WORKBOOKS):
+    if source.sheet is not None and not name.endswith(WORKBOOKS):
         raise SpecificationError("`sheet` is for workbooks only.")
     if not isinstance(data, str | os.PathLike):
         return tables.frame(engine, data)
@@ -67,7 +67,7 @@ def open_table(engines: Connections, source: Source) -> Table:
     paths = paths_of(data)
     if name.endswith(_PARQUET):
         return tables.Parquet(engine, paths)
-    if name.endswith(_WORKBOOKS):
+    if name.endswith(WORKBOOKS):
         return Delimited(engine, [Sheet(path, source.sheet) for path in paths])
     if name.endswith(_TEXT):
         return Delimited(engine, [TextFile(path, source.encoding) for path in paths])

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
+from cfsql.errors import SpecificationError
+
 DESIGN_OPTIONS = ("weights", "strata", "fpc", "cluster", "frequency")
 
 
@@ -31,3 +33,15 @@ class Source:
     fpc: str | None = None
     cluster: str | None = None
     frequency: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.columns, Mapping) or not all(
+            isinstance(n, str) for n in self.columns
+        ):
+            raise SpecificationError(
+                "`columns` is a dict of SQL by name, such as {'age': 'AGE_YEARS'}."
+            )
+        if not isinstance(self.encoding, str | None):
+            raise SpecificationError(
+                f"`encoding` is a name, such as 'cp1252', and not {self.encoding!r}."
+            )

@@ -1,5 +1,6 @@
 """The stack: one snapshot of the columns that a study needs, under plain names."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from sqlglot import exp
 
 from cfsql.builder import text as sql_text
 from cfsql.builder.algebra import Tree
+from cfsql.builder.nodes import Array
 from cfsql.data import expressions, snapshot, split
 from cfsql.data.catalog import Catalog
 from cfsql.data.delimited import Delimited
@@ -327,14 +329,20 @@ class Stack:
 
     def _is_same(self, old: str, new: str) -> bool:
         """Whether two snapshots agree, so that the models fitted on one hold for the other."""
+        return bool(
+            np.allclose(self._sums(old), self._sums(new), rtol=1e-10, atol=0, equal_nan=True)
+        )
+
+    def fingerprint(self) -> str:
+        """Of the snapshot. Its sums are rounded, so that the order of the rows hardly matters."""
+        sums = self._sums(self.table).ravel() if self.table else np.zeros(0)
+        return hashlib.sha256(" ".join(f"{own:.9g}" for own in sums).encode()).hexdigest()
+
+    def _sums(self, table: str) -> Array:
         sums = ["COUNT(*)"]
         y = "COALESCE(y, 0)" if any(variable.name == "y" for variable in self._taken) else "0"
         for variable in self._taken:
             sums.append(f"COUNT({variable.name})")
             if isinstance(variable, Factor) or variable.kind == "number":
                 sums.append(f"SUM(ABS({variable.name}) * (1 + ABS({y})))")
-        before, after = (
-            np.array(self.engine.query(sql_text.aggregate(sql_text.rows_of(table), sums)), float)
-            for table in (old, new)
-        )
-        return bool(np.allclose(before, after, rtol=1e-10, atol=0, equal_nan=True))
+        return np.array(self.engine.query(sql_text.aggregate(sql_text.rows_of(table), sums)), float)

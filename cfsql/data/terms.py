@@ -11,7 +11,7 @@ from cfsql.builder.algebra import Tree
 from cfsql.data import expressions
 from cfsql.errors import SpecificationError
 
-MOST_SPLINE_DF = 30
+MOST_TERMS, MOST_SPLINE_DF = 1_000, 30
 
 _WRAPPED = re.compile(r"\s*(factor|spline)\s*\((.*?)(?:,\s*(\d+)\s*)?\)\s*", re.IGNORECASE)
 _R_ONLY = re.compile(r"~|\b(I|C|ns|bs|poly|as\.factor)\(|\w:\w")
@@ -49,6 +49,10 @@ def listed(texts: object, option: str) -> list[str]:
         return [texts]
     if isinstance(texts, dict) or not isinstance(texts, Collection):
         raise SpecificationError(f"`{option}` must be a list of terms, such as ['age', 'sex'].")
+    if len(texts) > MOST_TERMS:
+        raise SpecificationError(
+            f"`{option}` has {len(texts):,} terms, and the limit is {MOST_TERMS:,}."
+        )
     return list(texts)
 
 

@@ -20,6 +20,15 @@ _LINES_SAMPLED, _BYTES_SAMPLED = 100, 2**25
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
+def encoding_of(start: bytes) -> str:
+    import chardet
+
+    return (
+        chardet.detect(start, max_bytes=_BYTES_SAMPLED, include_encodings=_ENCODINGS)["encoding"]
+        or "utf-8"
+    )
+
+
 class Layout(NamedTuple):
     delimiter: str
     # The lines up to the first row of data.
@@ -52,12 +61,8 @@ class TextFile:
             raise DataError(f"{self.name} cannot be read: {error}") from None
 
     def _encoding(self) -> str:
-        import chardet
-
         with self._bytes() as stream:
-            start = stream.read(_BYTES_SAMPLED)
-        found = chardet.detect(start, max_bytes=_BYTES_SAMPLED, include_encodings=_ENCODINGS)
-        return found["encoding"] or "utf-8"
+            return encoding_of(stream.read(_BYTES_SAMPLED))
 
     @property
     def is_utf8(self) -> bool:

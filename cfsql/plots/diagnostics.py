@@ -86,6 +86,7 @@ def _bars(axes: Axes, rows: pl.DataFrame, arms: list[str], names: pl.Expr, what:
         fontsize="small",
     )
     axes.invert_yaxis()
+    axes.locator_params("x", nbins=4)
     axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.set_xlabel(what)
 
@@ -97,10 +98,14 @@ def overlap(table: pl.DataFrame) -> Figure:
         2 + table.filter(metric="histogram")["term"].n_unique() if "term" in table.columns else 2
     )
     arms = table.filter(metric="ess")["under"].unique(maintain_order=True).to_list()
-    figure = Figure(figsize=(4.2 * across, 3.4 * len(groups)), layout="constrained")
-    for row, (title, own) in zip(
-        figure.subplots(len(groups), across, squeeze=False), groups, strict=True
-    ):
+    down = -(-across // 2)
+    figure = Figure(figsize=(10, 3.2 * down * len(groups)), layout="constrained")
+    for at, (title, own) in enumerate(groups):
+        places = range(2 * down * at + 1, 2 * down * (at + 1) + 1)
+        row = [
+            figure.add_subplot(down * len(groups), 2, place)
+            for place in [*places[: across - 2], *places[-2:]]
+        ]
         *scores, weights, gaps = row
         row[0].set_title(title, loc="left", parse_math=False)
         for axes, (_, rows) in zip(
@@ -114,8 +119,10 @@ def overlap(table: pl.DataFrame) -> Figure:
             pl.format("rank {}", "bin"),
             "Share of the arm's weight",
         )
-        beyond = own.filter(metric="beyond_support").sort(
-            "estimate", descending=True, maintain_order=True
+        beyond = (
+            own.filter(metric="beyond_support")
+            .drop_nulls("estimate")
+            .sort("estimate", descending=True, maintain_order=True)
         )
         term = pl.col("term").fill_null("any") if "term" in table.columns else pl.lit("any")
         _bars(gaps, beyond.head(10), arms, term, "Target beyond the source")

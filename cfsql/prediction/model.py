@@ -25,6 +25,7 @@ from cfsql.prediction.grids import grid_of
 from cfsql.prediction.reading import read_rows, require_seen
 from cfsql.prediction.surfaces import BlackBox, Grid, Linear
 from cfsql.results import DIALECTS, Result
+from cfsql.saving import write_whole
 
 MOST_TABLE_ROWS = 100_000
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high")
@@ -216,16 +217,20 @@ class Model:
         (value,) = self._surface.inputs(rows)
         return expression(combine("CASE WHEN known THEN x END", known=is_known, x=value), dialect)
 
+    @property
+    def can_save(self) -> bool:
+        return not isinstance(self._surface, BlackBox)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON, which `cfsql.load_model` reads."""
-        if isinstance(self._surface, BlackBox):
+        if not self.can_save:
             raise SpecificationError(
                 "A scikit-learn model cannot be saved as JSON. Take its `learner`, and store that "
                 "as you do other scikit-learn objects."
             )
-        storage.save(self.contents, path)
+        write_whole(path, storage.as_json(self.contents))
 
-    def _heading(self) -> str:
+    def heading(self) -> str:
         own, labels = self.contents, self.contents.labels
         arm = f" under `{own.treatment}` = {labels['under']}" if labels["under"] else ""
         arm += f" versus {labels['versus']}" * self.is_effect
@@ -235,12 +240,12 @@ class Model:
 
     def __repr__(self) -> str:
         table = [repr(self.coefficients)] if self.contents.coefficients else self.notes
-        return "\n".join([self._heading(), *table])
+        return "\n".join([self.heading(), *table])
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
         table = self.coefficients._repr_html_() if self.contents.coefficients else notes
-        return f"<div><p>{escape(self._heading())}</p>{table}</div>"
+        return f"<div><p>{escape(self.heading())}</p>{table}</div>"
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

@@ -4,19 +4,18 @@ import hashlib
 import json
 import math
 import os
-import secrets
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cfsql.data.terms import Part, Term
-from cfsql.errors import DataError, SpecificationError
+from cfsql.errors import DataError
 from cfsql.nuisance.expansion import Coding
 from cfsql.prediction.encoding import Encoding
 from cfsql.prediction.provenance import Provenance
 from cfsql.prediction.surfaces import Grid, Linear, Surface, Table
+from cfsql.saving import as_path
 from cfsql.version import __version__
 
 FORMAT, FORMAT_VERSION = "cfsql model", 1
@@ -59,13 +58,7 @@ def _checksum(model: object) -> str:
     return hashlib.sha256(json.dumps(same, sort_keys=True).encode()).hexdigest()
 
 
-def _path(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise SpecificationError(f"Expected the path of a file, and got a {type(given).__name__}.")
-    return Path(given).expanduser()
-
-
-def save(contents: Contents, path: str | os.PathLike[str]) -> None:
+def as_json(contents: Contents) -> str:
     encoding, surface = contents.encoding, contents.surface
     (form,) = [name for name, kind in _FORMS.items() if isinstance(surface, kind)]
     parts = [asdict(part) | asdict(coding) for part, coding in encoding.codings.items()]
@@ -78,20 +71,11 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
     }
     model = _plain(vars(contents) | {"encoding": own, "surface": {"form": form} | vars(surface)})
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "cfsql_version": __version__}
-    text = json.dumps(head | {"checksum": _checksum(model), "model": model}, indent=1)
-    target = _path(path)
-    partial = target.parent / f".{secrets.token_hex(8)}.json"
-    try:
-        partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(target)
-    except OSError as error:
-        if partial.exists():
-            partial.unlink()
-        raise SpecificationError(f"Cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+    return json.dumps(head | {"checksum": _checksum(model), "model": model}, indent=1) + "\n"
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
-    source, name = _path(path), repr(os.fspath(path))
+    source, name = as_path(path), repr(os.fspath(path))
     try:
         found = json.loads(source.read_bytes())
     except OSError as error:

@@ -1,0 +1,1 @@
+"""Study files, and what the command line makes of them."""
