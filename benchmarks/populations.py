@@ -171,6 +171,34 @@ def beyond(runs):
     return errors(found, ["population", "is_complex", "uptake", "estimator"])
 
 
+def bent(runs):
+    """Uptake that depends on X, with a membership model that has its bend. Half the runs."""
+    models = bayes() | {"selection_model": [*SELECTION, "ln(1 + exp(-0.8 * (x1 - x2 / 2)))"]}
+    cell = ("treated", {"is_complex": False, "uptake": 0.8})
+    found = [
+        effect_run(rng, models, ["we1", "we2", "pred", "dr"], *cell)
+        for rng in generators(runs // 2)
+    ]
+    return errors(found, ["estimator"])
+
+
+def clustered_run(rng):
+    """A trial in 40 sites, which differ in their outcomes and in the effect."""
+    samples, truths = world(rng)
+    site = rng.integers(40, size=samples["trial"].height)
+    level, gain = rng.normal(0, 0.3, (2, 40))[:, site]
+    trial = samples["trial"].with_columns(site=site, y=pl.col("y") + level + pl.col("a") * gain)
+    samples["trial"] = cfsql.Source(trial, cluster="site")
+    with cfsql.Study(**samples, **ROLES, **bayes(), seed=int(rng.integers(2**31))) as study:
+        result = study.effect(1, estimator=["we1", "we2", "pred", "om", "dr"], population="treated")
+    return with_truth(result, {"difference": truths["treated"]})
+
+
+def clustered(runs):
+    """Clusters in the trial, of which the posterior knows nothing. Half the runs."""
+    return errors([clustered_run(rng) for rng in generators(runs // 2)], ["estimator"])
+
+
 def selection_run(rng):
     samples, truths = world(rng, curve=0, is_complex=True)
     samples["trial"] = samples["trial"].filter(a=1)
@@ -212,4 +240,4 @@ def ignorability(runs):
 
 
 if __name__ == "__main__":
-    main(__doc__, talk, talk_bart, beyond, selection, ignorability)
+    main(__doc__, talk, talk_bart, beyond, bent, clustered, selection, ignorability)

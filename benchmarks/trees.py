@@ -6,6 +6,7 @@ Sampling is left out of both times. stochtree predicts a slice, and its time is 
 """
 
 import argparse
+import multiprocessing
 import resource
 from unittest import mock
 
@@ -46,7 +47,7 @@ def measure(rows, is_binary):
         gap = np.abs(draws(target[:SLICE]) - wanted).max()
     ours, theirs = whole - sampling, theirs * rows / SLICE
     times = f"{ours:.1f} | {compiling:.1f} | {theirs:,.0f} | {theirs / ours:.0f}"
-    return f"{times} | {gap:.0e} | {peak:.1f}"
+    return f"{times} | {gap:.0e} | {peak:.2f}"
 
 
 def main():
@@ -58,7 +59,8 @@ def main():
     )
     print("|---|---|---|---|---|---|---|")
     for name in ("continuous", "binary"):
-        print(f"| {name} | {measure(rows, name == 'binary')} |", flush=True)
+        with multiprocessing.get_context("spawn").Pool(1) as own:  # for a peak of its own
+            print(f"| {name} | {own.apply(measure, (rows, name == 'binary'))} |", flush=True)
 
 
 if __name__ == "__main__":

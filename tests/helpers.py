@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import polars as pl
+import pytest
 
 from tests.reference import expit
 
@@ -43,6 +44,11 @@ def simulate(n=600, seed=0, binary=True, arms=2, samples=2):
             "site": rng.integers(8, size=n),
         }
     )
+
+
+def on_spark(cases, chosen):
+    """The cases of a `local` test, of which some run on Spark too."""
+    return [pytest.param(own, marks=[pytest.mark.everywhere] * (own in chosen)) for own in cases]
 
 
 def one(result, **labels):

@@ -9,7 +9,7 @@ import pytest
 import cfsql
 from cfsql.analyses import evaluation
 from cfsql.analyses.answer import Answer
-from tests.helpers import ESTIMATORS, ROLES, simulate
+from tests.helpers import ESTIMATORS, ROLES, on_spark, simulate
 from tests.reference import Reference, expit
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
@@ -106,7 +106,12 @@ def key(row):
     return row["estimator"], row["metric"], row.get("sex", 0)
 
 
-@pytest.mark.parametrize("name", CASES)
+ON_SPARK = ["observational-treated", "joint-all", "three-samples-joint", "by-continuous-trimmed"]
+ON_SPARK += ["survey", "frequency-in-clusters", "cells", "known"]
+
+
+@pytest.mark.local
+@pytest.mark.parametrize("name", on_spark(CASES, ON_SPARK))
 def test_every_metric_and_its_error(study, name):
     wanted = expected(name)
     metrics = list(dict.fromkeys(metric for _, metric, _ in wanted))
@@ -119,7 +124,8 @@ def test_every_metric_and_its_error(study, name):
         assert row["std_error"] == pytest.approx(error, rel=1e-5, abs=1e-9), key(row)
 
 
-@pytest.mark.parametrize("name", ["joint", "joint-all", "trimmed"])
+@pytest.mark.local
+@pytest.mark.parametrize("name", on_spark(["joint", "joint-all", "trimmed"], ["trimmed"]))
 def test_influence_values_are_finite_differences(study, name, monkeypatch):
     seen = {}
 
@@ -147,7 +153,8 @@ def test_influence_values_are_finite_differences(study, name, monkeypatch):
         np.testing.assert_allclose(z, wanted[labels][2][order], rtol=1e-4, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["by", "survey", "three-arms", "pooled"])
+@pytest.mark.local
+@pytest.mark.parametrize("name", on_spark(["by", "survey", "three-arms", "pooled"], ["three-arms"]))
 def test_contrasts_of_arms(study, name):
     arguments, options, reference = build(CASES[name])
 

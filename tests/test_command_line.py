@@ -429,7 +429,7 @@ def test_the_stroke_trials_control_risk_does_not_transport(cli, public, undrawn)
         cli("run", study=Path("study.toml").read_text().replace('data = "ist.csv"', known))[0] == 0
     )
     assert (
-        "The risk under N does not transport"
+        "The risk under RXASP = N does not transport"
         in sections(Path("study-results/report.html"))["warnings"]
     )
     table = pl.read_csv("study-results/tables/benchmark.csv").filter(setting="difference")

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import cfsql
 from benchmarks import worlds
-from tests.helpers import ESTIMATORS, ROLES, assert_same, numbers, one, simulate
+from tests.helpers import ESTIMATORS, ROLES, assert_same, numbers, on_spark, one, simulate
 from tests.reference import regress
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
@@ -20,7 +20,8 @@ def evaluation(opened, **options):
     return opened.evaluate("g", under=0, **EVERY | options)
 
 
-@pytest.mark.parametrize("split", [None, 0.6])
+@pytest.mark.local
+@pytest.mark.parametrize("split", on_spark([None, 0.6], [0.6]))
 def test_row_order(study, split):
     data = simulate()
     shuffled = data.sample(fraction=1, shuffle=True, seed=1)
@@ -64,7 +65,10 @@ def test_relabelling_three_arms_and_levels(study):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"trim": 1.5}, {"trim_quantile": 0.9}])
+@pytest.mark.local
+@pytest.mark.parametrize(
+    "options", on_spark([{}, {"trim": 1.5}, {"trim_quantile": 0.9}], [{"trim_quantile": 0.9}])
+)
 def test_a_frequency_is_so_many_copies(study, options):
     data = simulate()
     copies = data[np.repeat(np.arange(data.height), data["f"].to_numpy())]
@@ -93,6 +97,7 @@ def test_the_units_of_a_covariate(study):
     assert_same(plain.effect(1, **EVERY), scaled.effect(1, **EVERY), tolerance=1e-6)
 
 
+@pytest.mark.local
 def test_separate_samples_equal_the_stacked_table(study):
     data, roles = simulate(), STACKED | {"source": None, "weights": "w"}
     target = data.filter(s=0).drop("a", "y").rename({"x2": "other"})
@@ -101,6 +106,7 @@ def test_separate_samples_equal_the_stacked_table(study):
     assert_same(evaluation(separate), evaluation(study(data, weights="w", **STACKED)))
 
 
+@pytest.mark.local
 def test_transport_ignores_the_targets_treatment_and_outcome(study):
     data = simulate()
     junk = pl.when(s=1).then("y").when(pl.col("x1") > 0).then(-99).otherwise(np.nan)
@@ -108,6 +114,7 @@ def test_transport_ignores_the_targets_treatment_and_outcome(study):
     assert_same(*(evaluation(study(d, **STACKED)) for d in (data, spoiled)))
 
 
+@pytest.mark.local
 def test_evaluate_sees_only_test_rows_and_effects_see_all(study):
     data = simulate(900).with_columns(d=pl.col("site") > 2)
     split = study(data.with_columns(g=pl.when("d").then("g")), split="d", **STACKED)
@@ -180,7 +187,8 @@ def test_a_small_trial_beside_a_registry_is_not_clipped():
     assert misses[1:].max() < 3
 
 
-@pytest.mark.parametrize("rare", [0, 60])
+@pytest.mark.local
+@pytest.mark.parametrize("rare", on_spark([0, 60], [60]))
 def test_large_fits_reach_the_exact_solution(study, rare):
     """From 100,000 rows on, a fit starts from a subsample, which may miss a rare level."""
     data = simulate(300_000).with_row_index().with_columns(rare=pl.col("index") < rare)

@@ -49,6 +49,7 @@ def test_cfperformance_with_the_defaults(study, public):
         assert row["std_error"] == close(wanted["std_error"], 5e-3)
 
 
+@pytest.mark.local
 def test_cfperformance_and_ipeval(study, public):
     questions = {}
     for wanted in read(public / "cfperformance/answers.json"):
@@ -160,6 +161,7 @@ def test_nhefs(study, public, answers):
 @pytest.mark.parametrize(
     ("question", "population"), [("generalize", "all"), ("transport", "target")]
 )
+@pytest.mark.local
 def test_zepid(study, public, answers, file, question, population):
     for name, estimator in [("ipsw", "ipw"), ("gformula", "om"), ("aipsw", "dr")]:
         result = study(
@@ -321,6 +323,7 @@ def test_actg_320_to_cell_counts(study, public, answers):
         assert row["estimate"] == close(answers["actg320_to_cdc_cells"][f"{row['estimator']}_rd"])
 
 
+@pytest.mark.local
 def test_rhc_with_rare_levels(study, public, answers):
     path = public / "rhc/rhc.csv"
     left_out = {"death", "t3d30", "dth30", "swang1", "adld3p", "urin1", "ptid"}

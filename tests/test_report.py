@@ -50,7 +50,7 @@ def test_the_eight_steps_follow_the_warnings(full):
     path, effect = full
     found = sections(path)
     assert list(found) == SECTIONS
-    assert "The risk under 0 does not transport from the trial" in found["warnings"]
+    assert "The risk under a = 0 does not transport from the trial" in found["warnings"]
     row = one(effect, metric="difference")
     assert f"{100 * row['estimate']:.1f} percentage points (95% interval" in found["question"]
     assert found["estimates"].count(f"|{row['estimate']:.3f}|{row['conf_low']:.3f} to") == 1
@@ -119,7 +119,7 @@ def other_studies():
         lives.visits(rng, 2000), outcome=cfsql.Event("time", "status"), **follow_up.OF_VISITS
     )
     followed.hazard_ratio(cfsql.Strategy(1), follow_up.NEVER)
-    yield followed, "hazard ratio of always 1 against always 0"
+    yield followed, "hazard ratio under always 1 against always 0"
 
 
 def test_other_kinds_of_study(tmp_path):

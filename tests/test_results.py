@@ -10,7 +10,7 @@ import pytest
 
 import cfsql
 from cfsql import progress
-from tests.helpers import ESTIMATORS, ROLES, one, simulate
+from tests.helpers import ESTIMATORS, ROLES, on_spark, one, simulate
 
 FIRST = ["metric", "estimator", "setting", "population", "under"]
 LAST = ["estimate", "std_error", "conf_low", "conf_high", "se_method", "n", "ess"]
@@ -82,7 +82,8 @@ SCRIPTS = [
 
 
 @pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
-@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.local
+@pytest.mark.parametrize("binary", on_spark([True, False], [True]))
 @pytest.mark.parametrize(("arguments", "options"), SCRIPTS)
 def test_the_script_reproduces_the_estimates(database, binary, arguments, options):
     database.put("weights", simulate(3000, binary=binary))

@@ -61,6 +61,9 @@ class Overlap(Result):
                 rows = rows.with_columns(estimate=pl.Series(cells, dtype=pl.String))
                 if heading == "Weights":
                     rows = rows.with_columns(pl.col("n").first().over(*by, "under"))
+                rows = rows.with_columns(
+                    n=pl.Series([n and f"{n:,}" for n in rows["n"]], dtype=pl.String, strict=False)
+                )
                 wide = rows.pivot("metric", index=[*by, *index], values="estimate")
                 shown.append(
                     Shown(

@@ -127,15 +127,16 @@ def html(found: Findings, title: str | None, question: str | None) -> str:
             raise SpecificationError(f"`{option}` must be text, and not {text!r}.")
     sections: dict[str, list[Block]] = {name: [] for name in _SECTIONS}
     for name, verbs in _SECTIONS.items():
-        for own in found.of(*verbs):
-            sections["credibility" if own.choices.tilt else name].append(_block(found, own))
+        sections[name] = [_block(found, own) for own in found.of(*verbs) if not own.choices.tilt]
+    sections["credibility"] += [_block(found, own) for own in found.each if own.choices.tilt]
+    plain = [own for own in found.estimates if not own.choices.tilt] or found.estimates
     roles, stack = found.specification.stack.roles, found.specification.stack
     usual = (
         f"{roles.treatment} and {roles.outcome}"
         if roles.treatment and roles.outcome
         else roles.outcome
     )
-    assumptions = [text for own in found.estimates for text in own.answer.assumptions]
+    assumptions = [text for own in plain for text in own.answer.assumptions]
     filters = [
         f"In {one.label}, the filter is `{one.rows.source.where}`."
         for one in stack.inputs
@@ -151,9 +152,9 @@ def html(found: Findings, title: str | None, question: str | None) -> str:
         in_brief=[_DOUBT] * bool(failures)
         + [t for t in summary.in_brief(found) if t not in failures],
         data=[tables.flow(found), *tables.table_one(found)],
-        filters=filters + [f"The trial is the rows with `{roles.source}`."] * bool(roles.source),
+        filters=filters + [f"`{roles.source}` marks the trial's rows."] * bool(roles.source),
         estimands=summary.estimands(found),
-        assumptions=list(dict.fromkeys(assumptions)),
+        assumptions=sorted(dict.fromkeys(assumptions), key=lambda text: text.startswith("Models")),
         gaps=found.gaps,
         methods=methods.paragraph(found),
         least=found.mask.least,

@@ -31,15 +31,16 @@ def question(found: Findings) -> str:
 
 
 def estimands(found: Findings) -> list[str]:
-    texts = []
+    sources: dict[str, list[str]] = {}
     for setting, population in (pair for own in found.estimates for pair in own.settings()):
-        had = ", had everyone in it been given each treatment" * bool(
-            found.specification.stack.roles.treatment
-        )
-        texts.append(
-            f"Outcomes in {POPULATIONS[population]}{had}, as learned from {SOURCES[setting]}."
-        )
-    return list(dict.fromkeys(texts))
+        sources.setdefault(POPULATIONS[population], []).append(SOURCES[setting])
+    had = ", had everyone in it been given each treatment" * bool(
+        found.specification.stack.roles.treatment
+    )
+    return [
+        f"Outcomes in {where}{had}, as learned from {joined(own)}."
+        for where, own in sources.items()
+    ]
 
 
 def _digits(row: Row, value: float, is_risk: bool) -> str:
@@ -62,7 +63,7 @@ def _number(row: Row, is_risk: bool, confidence: float) -> str:
 
 def _decimals(row: Row) -> int:
     size = row["std_error"] or abs(row["estimate"]) / 100 or 1
-    return next((digits for digits in range(9) if size * 10**digits >= 10), 9)
+    return next((digits for digits in range(9) if size * 10**digits >= 3), 9)
 
 
 def _headline(own: Finding) -> pl.DataFrame:
@@ -77,8 +78,11 @@ def _headline(own: Finding) -> pl.DataFrame:
     return table.filter(horizon=table["horizon"].max()) if "horizon" in table.columns else table
 
 
-def _under(row: Row) -> str:
-    return "" if row["under"] is None else f" under `{row['under']}`"
+def _under(found: Findings, row: Row) -> str:
+    """An arm of 0 or 1 says little by itself."""
+    under, treatment = row["under"], found.specification.stack.roles.treatment
+    is_terse = under is not None and (len(under) < 3 or under in ("True", "False"))
+    return "" if under is None else f" under `{f'{treatment} = ' * is_terse}{under}`"
 
 
 def _of_estimates(found: Findings, own: Finding) -> Iterator[str]:
@@ -87,13 +91,13 @@ def _of_estimates(found: Findings, own: Finding) -> Iterator[str]:
     start = "Unadjusted" if rows and rows[0]["estimator"] == "naive" else None
     start = start or (rows and f"By {SOURCES[rows[0]['setting']]}") or ""
     if means:
-        each = joined(_number(r, found.is_binary, confidence) + _under(r) for r in means)
+        each = joined(_number(r, found.is_binary, confidence) + _under(found, r) for r in means)
         where = POPULATIONS.get(means[0]["population"], means[0]["population"])
         yield f"{start}, the {_outcome(found, means[0].get('horizon'))} in {where} would be {each}."
     for row in (r for r in rows if r["metric"] in ("difference", "hazard_ratio")):
         is_risk = found.is_binary and row["metric"] == "difference"
         yield (
-            f"{start}, the {metric_name(row['metric'], found.is_binary)} of `{row['under']}` "
+            f"{start}, the {metric_name(row['metric'], found.is_binary)}{_under(found, row)} "
             f"against `{row['versus']}` is {_number(row, is_risk, confidence)}."
         )
 
@@ -110,12 +114,12 @@ def _of_benchmark(found: Findings, own: Finding) -> Iterator[str]:
             is_risk = found.is_binary and gap["metric"] in ("mean", "difference")
             values = [f"{_value(row, is_risk)} by {SOURCES[row['setting']]}" for row in sides]
             size = _number(gap, is_risk, own.choices.confidence)
-            verdict = _verdict(gap, found.is_binary, "published" in each)
+            verdict = _verdict(found, gap, "published" in each)
             yield f"{verdict} It is {joined(values)}: a {gap['setting']} of {size}."
 
 
-def _verdict(gap: Row, is_binary: bool, is_published: bool) -> str:
-    what = metric_name(gap["metric"], is_binary) + _under(gap)
+def _verdict(found: Findings, gap: Row, is_published: bool) -> str:
+    what = metric_name(gap["metric"], found.is_binary) + _under(found, gap)
     what += f" against `{gap['versus']}`" if gap.get("versus") else ""
     if gap["verdict"] == "agree":
         return f"The sources agree on the {what}, within the margin."
@@ -147,14 +151,13 @@ def _of_performance(found: Findings, own: Finding) -> Iterator[str]:
             f"{metric_name(r['metric'], found.is_binary)} {_number(r, False, confidence)}"
             for r in rows.to_dicts()
         ]
-        yield f"As a prediction{_under(first)}, `{first['model']}` has {joined(each)}."
+        yield f"As a prediction{_under(found, first)}, `{first['model']}` has {joined(each)}."
 
 
 def in_brief(found: Findings) -> list[str]:
-    """What two sources say of each other comes first, as the rest depends on it."""
     kinds = [
-        (_of_benchmark, ["benchmark"]),
         (_of_estimates, ["effect", "mean", "hazard_ratio"]),
+        (_of_benchmark, ["benchmark"]),
         (_of_performance, ["evaluate"]),
     ]
     texts = [text for say, verbs in kinds for own in found.of(*verbs) for text in say(found, own)]
