@@ -26,6 +26,11 @@ FORMS = {
     "title": lambda text: "ICU extract,,,\n\n" + text,
     "blank rows": lambda text: text.replace("\n", "\n\n", 5) + "," * 9 + "\n",
     "upper-case header": lambda text: text.partition("\n")[0].upper() + text[text.index("\n") :],
+    "mixed line endings": lambda text: text.replace("\n", "\r\n", 50),
+    "a line of spaces": lambda text: text.replace("\n", "\n  \n", 3),
+    "two forms of a letter": lambda text: text.replace("female", "fe\u0301male", 9).replace(
+        "female", "f\xe9male"
+    ),
     "semicolons": lambda text: text.replace(",", ";"),
     "yes and no": lambda text: (
         text.replace("true", "YES", 9).replace("true", "Yes").replace("false", "no")

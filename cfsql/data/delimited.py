@@ -16,7 +16,7 @@ from cfsql.engines.base import Engine
 from cfsql.errors import DataError, EngineError
 
 _MISSING = "'', '.', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null'"
-_CLEANED = f"CASE WHEN TRIM(:x) NOT IN ({_MISSING}) THEN TRIM(:x) END"
+_CLEANED = f"CASE WHEN TRIM(:x) NOT IN ({_MISSING}) THEN NFC_NORMALIZE(TRIM(:x)) END"
 # The first cell of a row that may be a footer, as it is a total or a remark, or as it is no number.
 _ODD = "cfsql_odd"
 _TOTAL = "REGEXP_LIKE(LOWER(TRIM(:x)), '^((grand |sub)?totals?|sum|mean|average|median):?$')"
@@ -85,12 +85,15 @@ class Delimited(Table):
                 self.engine.drop(table)
 
     def _stage(self, file: TextFile) -> str:
-        with file.as_utf8() as path:
+        with file.as_plain() as path:
             query = self._cleaned(file, path, marks_footers=not self._staged)
             try:
                 return self.engine.materialise("text", query.sql("duckdb"))
             except EngineError as error:
-                raise _unreadable(file, error) from None
+                if not file.is_plain:
+                    raise _unreadable(file, error) from None
+        file.has_odd_lines = True
+        return self._stage(file)
 
     def _refuse_footer(self, file: TextFile, table: str) -> None:
         """A few odd rows, of which none comes before an ordinary one."""
@@ -119,7 +122,7 @@ class Delimited(Table):
         return self._as_typed(self.as_text())
 
     def script_relation(self, dialect: str) -> Tree | None:
-        if dialect != "duckdb" or not all(file.is_utf8 for file in self.files):
+        if dialect != "duckdb" or not all(file.is_plain for file in self.files):
             return None
         return self._as_typed(_together([self._cleaned(file, file.path) for file in self.files]))
 
@@ -155,9 +158,7 @@ def _unreadable(file: TextFile, error: EngineError) -> DataError:
         while text.read(2**20):  # raises if the cause is the encoding
             pass
     if "state machine" in str(error):
-        return DataError(
-            f"{file.name} mixes kinds of line ending, or has a stray quote. Save it again."
-        )
+        return DataError(f"{file.name} has a stray quote. Save it again.")
     if line := re.search(r"Line: (\d+)", str(error)):
         return DataError(
             f"Line {line[1]} of {file.name} does not have the header's {len(file.names)} fields. "

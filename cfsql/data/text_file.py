@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
-import shutil
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -42,13 +42,15 @@ class TextFile:
     # The one that gives the most regular rows wins. Commas lose a tie, as they may be decimals.
     delimiters = "\t;|,"
     line = "line"
+    # Whether it may mix kinds of line ending, or have lines of spaces.
+    has_odd_lines = False
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self.name = path, path.name
         self.encoding = encoding or self._encoding()
         with self.text() as file:
             self.layout = self._layout(list(islice(file, _LINES_SAMPLED)))
-        self.names = [name.strip() for name in self.layout.header]
+        self.names = [unicodedata.normalize("NFC", name.strip()) for name in self.layout.header]
 
     @contextmanager
     def _bytes(self) -> Iterator[io.BufferedReader]:
@@ -84,16 +86,21 @@ class TextFile:
             "`cfsql.Source(path, encoding='cp1252')`."
         )
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether DuckDB can read it as it is."""
+        return self.is_utf8 and not self.has_odd_lines
+
     @contextmanager
-    def as_utf8(self) -> Iterator[Path]:
+    def as_plain(self) -> Iterator[Path]:
         """The file itself, or a private copy that lasts for the block."""
-        if self.is_utf8:
+        if self.is_plain:
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="cfsql-") as folder:
             path = Path(folder, "utf8.csv")
             with self.text() as file, path.open("w", encoding="utf-8") as copy:
-                shutil.copyfileobj(file, copy)
+                copy.writelines("\n" if line.isspace() else line for line in file)
             yield path
 
     def _layout(self, lines: list[str]) -> Layout:
@@ -124,7 +131,11 @@ class TextFile:
         with self.text() as file, suppress(csv.Error):
             reader = csv.reader(file, delimiter=self.layout.delimiter)
             for row in (row for row in reader if reader.line_num > self.layout.skip):
-                if _filled(row) and row[column:] and row[column].strip() == value:
+                if (
+                    _filled(row)
+                    and row[column:]
+                    and unicodedata.normalize("NFC", row[column].strip()) == value
+                ):
                     found = f"{self.line} {reader.line_num} of {self.name}"
                     if not is_last:
                         break
