@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -45,6 +46,15 @@ def _say(text: str) -> None:
     print(f"cfsql: {text}", file=sys.stderr, flush=True)
 
 
+def in_toml(text: str) -> str:
+    """Advice that is written for Python, as a study file would have it."""
+    text = re.sub(r"`(?:cfsql\.)?Source\((?:path, )?(\w+=[^`]*)\)`", r"the sample's `\1`", text)
+    text = re.sub(r"`(\w+)=`", r"`\1`", text)
+    return re.sub(
+        r"`(\w+)=(True`|False`)?", lambda own: f"`{own[1]} = {(own[2] or '').lower()}", text
+    )
+
+
 def _demo(given: argparse.Namespace) -> None:
     for section in demo.sections(given.out):
         print(section, flush=True)
@@ -73,7 +83,7 @@ def _check(given: argparse.Namespace) -> None:
     file = StudyFile.read(given.study)
     with Study(**file.arguments) as study:
         found = study.check(**file.settings["check"])
-    print(found)
+    print(in_toml(str(found)))
     if not found.ok:
         raise DataError("The data have errors, which would stop a run.")
 
@@ -160,7 +170,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore", AnalysisWarning)  # each result prints its own
             given.run(given)
     except Error as error:
-        _say(str(error))
+        _say(in_toml(str(error)))
         return next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1)
     except KeyboardInterrupt:
         return 130

@@ -253,6 +253,9 @@ def test_a_failed_run_leaves_the_last_good_output(cli, undrawn, monkeypatch):
     ("text", "code", "message"),
     [
         (HEAD + "covariate = 1", 2, "no key `covariate` in study.toml. Did you mean 'covariates'?"),
+        (HEAD + EFFECT + "where = 'age > 1'", 2, "It belongs to a sample"),
+        (HEAD.replace('"sex"', '"NULLIF(sbp, 99)"'), 3, "Pass `missing = 'drop'`"),
+        ("trial = 'icu.csv'\nobservational = 'icu.csv'", 2, "the same rows of one file"),
         (HEAD + "[efect]", 2, "Did you mean 'effect'?"),
         (
             HEAD + EFFECT + "estimators = 'dr'",
@@ -429,7 +432,7 @@ def test_the_stroke_trials_control_risk_does_not_transport(cli, public, undrawn)
         cli("run", study=Path("study.toml").read_text().replace('data = "ist.csv"', known))[0] == 0
     )
     assert (
-        "The risk under RXASP = N does not transport"
+        "The control risk under RXASP = N does not transport"
         in sections(Path("study-results/report.html"))["warnings"]
     )
     table = pl.read_csv("study-results/tables/benchmark.csv").filter(setting="difference")

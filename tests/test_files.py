@@ -92,6 +92,34 @@ def test_labelled_outcomes(tmp_path):
         effect(path, outcome="z")
 
 
+def test_codes_that_differ_between_samples_are_not_numbers(tmp_path):
+    samples = {}
+    for role, s, labels in [
+        ("trial", 1, ["Dead", "Alive"]),
+        ("observational", 0, ["Alive", "Dead"]),
+    ]:
+        data = DATA.filter(s=s).with_columns(y=(pl.col("y") - s).abs())
+        samples[role] = write(
+            tmp_path / f"{role}.dta", data, variable_value_labels={"y": dict(enumerate(labels))}
+        )
+    for outcome in ("y", "y = 1"):
+        with pytest.raises(cfsql.DataError, match="has another code in the observational sample"):
+            effect(None, **samples, outcome=outcome)
+    assert_same(effect(None, **samples, outcome="y = 'Dead'"), effect(DATA, source="s"))
+
+
+def test_partly_labelled_columns_and_numbers_as_text(tmp_path):
+    data = DATA.with_columns(
+        score=pl.int_range(pl.len()) % 12 - 1, age=(pl.col("x1") * 9).round().cast(str)
+    )
+    labels = {"score": {-1: "Refused"}, "grade": {1: "low", 2: "middle"}}
+    path = write(tmp_path / "data.sav", data, variable_value_labels=labels)
+    assert_same(effect(path, covariates=["grade"]), effect(data, covariates=["factor(grade)"]))
+    for term, message in [("score", "labelled 'Refused'"), ("age", "holds numbers, but as text")]:
+        with pytest.raises(cfsql.DataError, match=message):
+            effect(path, covariates=[term])
+
+
 def test_missing_codes(tmp_path):
     lacks = pl.int_range(pl.len()) < 7
     coded = DATA.with_columns(x1=pl.when(lacks).then(999).otherwise("x1"))

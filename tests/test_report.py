@@ -50,7 +50,7 @@ def test_the_eight_steps_follow_the_warnings(full):
     path, effect = full
     found = sections(path)
     assert list(found) == SECTIONS
-    assert "The risk under a = 0 does not transport from the trial" in found["warnings"]
+    assert "The control risk under a = 0 does not transport from the trial" in found["warnings"]
     row = one(effect, metric="difference")
     assert f"{100 * row['estimate']:.1f} percentage points (95% interval" in found["question"]
     assert found["estimates"].count(f"|{row['estimate']:.3f}|{row['conf_low']:.3f} to") == 1
@@ -165,13 +165,18 @@ def test_small_counts_are_masked(tmp_path):
     assert not re.search(
         r"(?<![\d.,=] )\b[1-4] (\w+ )?(rows?|people|of)\b", " ".join(masked.values())
     )
+    assert (
+        "|masked||" in masked["estimates"]
+        and "transfer" not in masked["warnings"].partition("An estimate")[2][:99]
+    )
     assert "|min|" in plain["diagnostics"] and "|min|" not in masked["diagnostics"]
 
 
-def test_a_crude_risk_does_not_give_away_few_events(tmp_path):
+@pytest.mark.parametrize("estimator", ["naive", "dr"])
+def test_a_risk_does_not_give_away_few_events(tmp_path, estimator):
     data, roles = rare()
     opened = cfsql.Study(data, **roles | {"outcome": "rare", "covariates": []})
-    opened.effect(1, estimator="naive")
+    opened.effect(1, estimator=estimator)
     found = sections(opened.report(tmp_path / "r.html"))
     assert found["estimates"].count("|masked|") == 5 and "%" not in found["question"]
 
@@ -190,6 +195,15 @@ def test_a_crude_risk_does_not_give_away_few_events(tmp_path):
 )
 def test_counts_in_notes(text, wanted):
     assert Mask(5).text(text) == wanted
+
+
+def test_bins_with_few_events_are_hidden():
+    opened = cfsql.Study(simulate().with_columns(y=pl.col("y") * (pl.col("site") < 1)), outcome="y")
+    events = (
+        60 * opened.calibration("x1 * 0.01 + 0.1").to_polars().filter(metric="observed")["estimate"]
+    )
+    shown = opened.findings().of("calibration")[0].table.filter(metric="observed")["estimate"]
+    assert shown.is_null().to_list() == events.round().is_between(1, 4).to_list() != [False] * 10
 
 
 def test_users_text_stays_text(tmp_path):

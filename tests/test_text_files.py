@@ -17,6 +17,11 @@ ICU = {
     "covariates": ["age", "sex", "ventilated", "old_score"],
 }
 
+
+def numbered(text):
+    return "".join(f"p{at},{line}" for at, line in enumerate(text.splitlines(keepends=True)))
+
+
 FORMS = {
     "byte-order mark": lambda text: "\ufeff" + text,
     "CRLF": lambda text: text.replace("\n", "\r\n"),
@@ -31,6 +36,7 @@ FORMS = {
     "two forms of a letter": lambda text: text.replace("female", "fe\u0301male", 9).replace(
         "female", "f\xe9male"
     ),
+    "a note of two lines": lambda text: numbered(text).replace("p10,", '"a note, of\ntwo lines",'),
     "semicolons": lambda text: text.replace(",", ";"),
     "yes and no": lambda text: (
         text.replace("true", "YES", 9).replace("true", "Yes").replace("false", "no")
@@ -60,6 +66,25 @@ DOUBTS = {
     "thousands": (
         lambda text: re.sub(r"\n[\d.]+", '\n"1,234"', text, count=1),
         "'1,234', on line 2",
+    ),
+    "sums under ids": (
+        lambda text: (
+            numbered(text)
+            + "Gesamt,61,male,medical,9,true,1,0,0,1,1\nN5,9,male,medical,9,true,1,0,0,1,1"
+        ),
+        "footer.* line 982 of",
+    ),
+    "stray quotes": (
+        lambda text: numbered(text).replace("p10,", '"p10,').replace("p50,", 'p50",'),
+        "stray quote joins several rows",
+    ),
+    "points of thousands": (
+        lambda text: re.sub(r"\n(\d+)\.0", r"\n1.0\1", text).replace(",", ";"),
+        "'.' may mark either decimals or thousands, such as '1.038', on line 2",
+    ),
+    "mostly words": (
+        lambda text: re.sub(r"\n[\d.]+", "\n<LOD", text, count=700),
+        r"`age` holds numbers, but as text, such as '<LOD' \(line 2 of",
     ),
     "no table": (lambda text: "", "holds no table"),
     "no rows": (lambda text: text.partition("\n")[0], "0 rows"),

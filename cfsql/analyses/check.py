@@ -127,6 +127,8 @@ class _Checker:
                 stack.engine.drop(stack.table)
             if isinstance(variable, Factor) and part.form == "plain":
                 stack.require_distinct_levels(variable)
+                if not role:
+                    stack.require_no_number(variable)
         return len(self.problems) == before
 
     def _readable(self) -> Specification:
@@ -354,16 +356,17 @@ class _Checker:
                 )
 
 
-def check(specification: Specification, choices: Choices) -> Check:
-    checker = _Checker(specification, choices)
-    checker.run()
-    problems, flow, settings = checker.problems, checker.flow, [checker.setting.name]
-    if choices.setting is None and OBSERVATIONAL in {*specification.stack.samples} - {
-        *checker.setting.samples
-    }:
-        other = _Checker(specification, replace(choices, setting="observational"))
-        other.run()
-        problems += other.problems
-        flow += [step for step in other.flow if step[0] not in {own[0] for own in flow}]
-        settings.append(other.setting.name)
-    return Check(problems, flow, settings, checker.is_binary)
+def check(specification: Specification, *each: Choices) -> Check:
+    """In the setting of each of the choices. With none named, every sample is checked."""
+    checkers = [_Checker(specification, choices) for choices in each]
+    is_unread = OBSERVATIONAL in {*specification.stack.samples} - {*checkers[0].setting.samples}
+    if each[0].setting is None and is_unread:
+        checkers.append(_Checker(specification, replace(each[0], setting="observational")))
+    problems: list[Problem] = []
+    flow: list[tuple[str, str, int | None, int]] = []
+    for checker in checkers:
+        checker.run()
+        problems += checker.problems
+        flow += [step for step in checker.flow if step[0] not in {own[0] for own in flow}]
+    settings = list(dict.fromkeys(checker.setting.name for checker in checkers))
+    return Check(problems, flow, settings, checkers[0].is_binary)

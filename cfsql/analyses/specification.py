@@ -10,6 +10,7 @@ from cfsql.data import expressions
 from cfsql.data.catalog import Catalog
 from cfsql.data.cohort import MISSING_RULES, Cohort
 from cfsql.data.events import Event
+from cfsql.data.files import is_file
 from cfsql.data.history import columns_in, first_terms
 from cfsql.data.samples import OBSERVATIONAL, TRIAL, Input
 from cfsql.data.stack import Roles, Stack
@@ -245,6 +246,13 @@ def _refuse_unused(
     if models["censoring_model"] is not None and not (roles.event or roles.missing_outcome):
         raise SpecificationError(
             "`censoring_model` needs an `Event`, or `missing_outcome='weight'`."
+        )
+    sources = [one.rows.source for one in inputs if one.role in _SAMPLE_NAMES]
+    files = {(str(own.data), own.sheet, own.where) for own in sources if is_file(own.data)}
+    if len(files) == 1 < sum(is_file(own.data) for own in sources):
+        raise SpecificationError(
+            "The trial and the observational sample are the same rows of one file. Give each its "
+            "own `where`, or give the file once, with `source`."
         )
     several = len(inputs) > 1 or roles.source is not None
     if roles.treatment is None:

@@ -48,7 +48,10 @@ _OF_TABLES = (Known, Means, Uptake)
 
 def require_keys(given: Mapping[str, object], known: Collection[str], where: str) -> None:
     for key in (key for key in given if key not in known):
-        raise SpecificationError(f"There is no key `{key}` in {where}. {suggestion(key, known)}")
+        hint = suggestion(key, known)
+        if key in ("where", "columns", "encoding", "sheet"):
+            hint = f'It belongs to a sample, as in data = {{ data = "file.csv", {key} = … }}.'
+        raise SpecificationError(f"There is no key `{key}` in {where}. {hint}")
 
 
 def require_given(given: Collection[str], make: Callable[..., object], where: str) -> None:

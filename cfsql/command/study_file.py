@@ -59,8 +59,8 @@ def _parsed(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise SpecificationError(
             f"{path.name} is not valid TOML: {error}. Text goes in straight quotes, and a path "
-            "with backslashes in single ones. A verb that is asked twice has double brackets, as "
-            "in [[effect]]."
+            "with backslashes in single ones. Write true and false in lower case. A verb that is "
+            "asked twice has double brackets, as in [[effect]]."
         ) from None
 
 

@@ -124,6 +124,13 @@ class Catalog:
         self, text: str, name: str, written: Mapping[Input, Tree], yes_or_no: bool = False
     ) -> Variable:
         trees, kinds = {}, self._own_kinds(text, written)
+        is_yes_or_no = all(
+            arms.yes_or_no(label) is not None
+            for o, t in written.items()
+            for label in o.labels(t).values() or [""]
+        )
+        if not (yes_or_no and is_yes_or_no):
+            _require_one_coding(text, written)
         for one, kind in kinds.items():
             tree = written[one]
             if isinstance(tree, exp.Column):
@@ -144,6 +151,7 @@ class Catalog:
     def labels(self, text: str, name: str, written: Mapping[Input, Tree], ids: bool) -> Variable:
         """Values to compare. `ids` are never compared across inputs, so their types may differ."""
         own = self._own_kinds(text, written)
+        _require_one_coding(text, written)
         kind = "text" if ids and len(set(own.values())) > 1 else variables.common_kind(text, own)
         trees = {one: one.typed(written[one]) for one in own}
         if not (ids and kind == "integer"):  # a hashed id may be past the range of a BIGINT
@@ -197,3 +205,19 @@ class Catalog:
             return Factor(found.text, found.name, found.kind, found.trees)
 
         return self.keep(("factor", text, name), make)
+
+
+def _require_one_coding(text: str, written: Mapping[Input, Tree]) -> None:
+    """Refuse to read codes that mean different things in two samples."""
+    codes: dict[tuple[str, str], float] = {}
+    for one, tree in written.items():
+        for found in tree.find_all(exp.Column):
+            test = found.find_ancestor(exp.Predicate, exp.Case)
+            by_label = test and any(own.is_string for own in test.find_all(exp.Literal))
+            for code, label in ({} if by_label else one.labels(found)).items():
+                if codes.setdefault((found.name.casefold(), label.casefold()), code) != code:
+                    raise DataError(
+                        f"`{text}` reads the codes of `{found.name}`, and {label!r} has another "
+                        f"code in {one.label}. Use the label, as in "
+                        f"`{found.name} = {literal(label).sql()}`."
+                    )

@@ -19,19 +19,17 @@ _FORM = f"""CASE
     WHEN :x IS NULL THEN 0
     WHEN {_NUMBER} IS NULL THEN CASE
         WHEN LOWER(:x) IN ('true', 'false') THEN 1
-        WHEN LOWER(:x) IN ('yes', 'y', 'no', 'n') THEN 9
-        WHEN REGEXP_LIKE(:x, '^[^A-Za-z0-9]*[0-9][0-9.,'' ]*[^0-9]*$') THEN 10 ELSE 2 END
-    WHEN :x LIKE '%.%' THEN 3
+        WHEN LOWER(:x) IN ('yes', 'y', 'no', 'n') THEN 9 ELSE 2 END
+    WHEN :x LIKE '%.%' THEN CASE
+        WHEN :x LIKE '%.___' AND REGEXP_LIKE(:x, '^[-+]?[1-9][0-9]?[0-9]?[.]') THEN 10 ELSE 3 END
     WHEN :x LIKE '%,%' THEN
         CASE WHEN REGEXP_LIKE(:x, '^[-+]?[1-9][0-9]?[0-9]?,[0-9][0-9][0-9]$') THEN 4 ELSE 5 END
     WHEN NOT REGEXP_LIKE(:x, '^[-+]?[0-9]+$') THEN 6
     WHEN :x LIKE '0_%' OR LENGTH(:x) > 18 THEN 7
     ELSE 8 END"""
 _FORMS = ("missing", "boolean", "word", "point", "thousand", "comma", "exponent", "code", "whole")
-# Words that are also counted apart: yes and no, and numbers with a mark or a unit.
-_WORDS = {9: "answer", 10: "marked"}
-# More marked numbers than this are measurements, and not groups such as "<65" and "65+".
-_MOST_GROUPS = 12
+# These are also counted apart: the words yes and no, and points that may mark thousands.
+_KINDS_OF = {9: ("word", "answer"), 10: ("point", "grouped")}
 _ANSWER = "CASE WHEN LOWER(:x) LIKE 'y%' THEN :a WHEN :x IS NOT NULL THEN :b END"
 _CASTS: dict[Kind, str] = {
     "boolean": "LOWER(:x) = 'true'",
@@ -90,13 +88,13 @@ def _spell_alike(columns: list[tuple[Delimited, str]]) -> None:
 
 
 def _size(forms: Counter[str]) -> int:
-    return sum(rows for form, rows in forms.items() if form not in _WORDS.values())
+    return sum(rows for form, rows in forms.items() if form in _FORMS)
 
 
 def _forms(counts: dict[int, int]) -> Counter[str]:
     found = Counter[str]()
     for form, rows in counts.items():
-        for name in ("word", _WORDS[form]) if form in _WORDS else [_FORMS[form]] * bool(form):
+        for name in _KINDS_OF.get(form) or [_FORMS[form]] * bool(form):
             found[name] += rows
     return found
 
@@ -109,9 +107,11 @@ def _census(table: Delimited, names: list[str]) -> dict[str, Counter[str]]:
     if not names:
         return {}
     forms = [fill(_FORM, x=column(table.physical[name])) for name in names]
-    query = _select(table, *[exp.Anonymous(this="histogram", expressions=[f]) for f in forms])
-    (found,) = table.engine.query(query.sql("duckdb"))
-    return {name: _forms(counts or {}) for name, counts in zip(names, found, strict=True)}
+    counts = exp.select(*[exp.Anonymous(this="histogram", expressions=[own]) for own in forms])
+    each = [table.engine.query(counts.from_(own).sql("duckdb"))[0] for own in table.staged]
+    for name, found in zip(names, zip(*each, strict=True), strict=True):
+        table.forms[name] = [_forms(own or {}) for own in found]
+    return {name: sum(table.forms[name], Counter[str]()) for name in names}
 
 
 def _kind(forms: Counter[str]) -> Kind:
@@ -133,22 +133,23 @@ def _doubt(table: Delimited, name: str, own: Counter[str], together: Counter[str
         ((value,),) = table.engine.query(query.sql("duckdb"))
         return f"{value[:20]!r}, on {table.place(name, value) or table.files[0].name}"
 
-    is_numeric = words < _size(together) / 2
-    if not is_numeric and words - together["marked"] < _size(together) / 2:
-        values = exp.Count(this=exp.Distinct(expressions=[text]))
-        is_numeric = table.engine.query(_select(table, values).sql("duckdb"))[0][0] > _MOST_GROUPS
-    if own["word"] + own["boolean"] and is_numeric:
+    if own["word"] + own["boolean"] and words < _size(together) / 2:
         return (
             f"`{name}` holds numbers, but {count(own['word'] + own['boolean'], 'row')} of text "
             f"such as {example(f':x IS NOT NULL AND {_NUMBER} IS NULL')}. Mend those, convert them "
             f"with `Source(columns=)`, or use `factor({name})` if the values are codes."
         )
-    commas = own["comma"] + own["thousand"]
-    if not words and commas and (own["point"] or not own["comma"]):
-        found = example(":x LIKE '%,%'")
-        return (
-            f"`{name}` has {count(commas, 'number')} with a comma that may mark either decimals "
-            f"or thousands, such as {found}. Save the file without separators of thousands, or "
-            "convert the column with `Source(columns=)`."
-        )
+    for file, forms in zip(table.files, table.forms[name], strict=True):
+        commas = forms["comma"] + forms["thousand"]
+        mark = "," if commas and (forms["point"] or not forms["comma"]) else None
+        # A file has semicolons because its decimals have commas.
+        if not mark and file.layout.delimiter == ";" and 0 < forms["grouped"] == forms["point"]:
+            mark = "."
+        if mark and not words:
+            found = example(f":x LIKE '%{mark}%'")
+            return (
+                f"`{name}` has numbers in {file.name} whose {mark!r} may mark either decimals or "
+                f"thousands, such as {found}. Save the file without "
+                "separators of thousands, or convert the column with `Source(columns=)`."
+            )
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -19,7 +20,12 @@ _MISSING = "'', '.', 'NA', 'N/A', 'n/a', '#N/A', 'NaN', 'nan', 'NULL', 'null'"
 _CLEANED = f"CASE WHEN TRIM(:x) NOT IN ({_MISSING}) THEN NFC_NORMALIZE(TRIM(:x)) END"
 # The first cell of a row that may be a footer, as it is a total or a remark, or as it is no number.
 _ODD = "cfsql_odd"
-_TOTAL = "REGEXP_LIKE(LOWER(TRIM(:x)), '^((grand |sub)?totals?|sum|mean|average|median):?$')"
+_TOTAL = "REGEXP_LIKE(LOWER(TRIM(:x)), '^((grand |sub)?totals?|overall|sum|mean|average)([ :]|$)')"
+# The first cell of a row in which stray quotes have taken whole lines into one cell.
+_JOINED = "cfsql_joined"
+_HAS_ROWS = """CASE WHEN CONTAINS(:all, CHR(10)) AND LENGTH(:all) - LENGTH(REPLACE(:all, :mark, ''))
+    = :marks * (LENGTH(:all) - LENGTH(REPLACE(:all, CHR(10), '')))
+    THEN COALESCE(TRIM(:x), '') END"""
 _NO_NUMBER = f"TRY_CAST(REPLACE(:x, ',', '.') AS DOUBLE) IS NULL AND TRIM(:x) NOT IN ({_MISSING})"
 _LONGEST_FOOTER = 20
 
@@ -32,8 +38,10 @@ class Delimited(Table):
         super().__init__(engine, files[0].names)
         self.files = files
         self._opened: list[str] = []
-        self._staged: list[str] = []
+        self.staged: list[str] = []
+        # By column: how its text is typed; and how many values of each form each file has.
         self.typed: dict[str, Tree] = {}
+        self.forms: dict[str, list[Counter[str]]] = {}
 
     def _position(self, file: TextFile, name: str) -> int:
         return file.names.index(find_name(name, file.names) or name)
@@ -42,7 +50,7 @@ class Delimited(Table):
         places = (file.place(self._position(file, name), value) for file in self.files)
         return next(filter(None, places), None)
 
-    def _cleaned(self, file: TextFile, path: Path, marks_footers: bool = False) -> exp.Select:
+    def _cleaned(self, file: TextFile, path: Path, marks_faults: bool = False) -> exp.Select:
         """The opened columns, trimmed, with NULL for the usual marks of a missing value."""
         names = [f"field_{position}" for position in range(len(file.names))]
         options = {
@@ -62,21 +70,27 @@ class Delimited(Table):
             fill(_CLEANED, x=fields[self._position(file, n)]).as_(column(self.physical[n]).this)
             for n in self._opened
         ]
-        if marks_footers:
+        if marks_faults:
+            marks = {
+                "mark": exp.convert(file.layout.delimiter),
+                "marks": exp.convert(max(len(fields) - 1, 2)),
+            }
+            whole = exp.Concat(expressions=fields, coalesce=True)
+            columns.append(fill(_HAS_ROWS, all=whole, x=fields[0], **marks).as_(_JOINED))
             columns.append(_odd(file, fields).as_(_ODD))
         return exp.select(*columns).from_(exp.Table(this=reader)).where(_is_filled(fields))
 
     def open(self, names: Collection[str]) -> None:
-        if self._staged and set(names) <= set(self._opened):
+        if self.staged and set(names) <= set(self._opened):
             return
         before, staged = self._opened, []
         self._opened = list(dict.fromkeys([*before, *names])) or self.names[:1]
         try:
             for file in self.files:
                 staged.append(self._stage(file))
-                if not self._staged:
-                    self._refuse_footer(file, staged[-1])
-            self._staged, staged = staged, self._staged
+                if not self.staged:
+                    self._refuse_faults(file, staged[-1])
+            self.staged, staged = staged, self.staged
         except BaseException:
             self._opened = before
             raise
@@ -86,7 +100,7 @@ class Delimited(Table):
 
     def _stage(self, file: TextFile) -> str:
         with file.as_plain() as path:
-            query = self._cleaned(file, path, marks_footers=not self._staged)
+            query = self._cleaned(file, path, marks_faults=not self.staged)
             try:
                 return self.engine.materialise("text", query.sql("duckdb"))
             except EngineError as error:
@@ -95,13 +109,25 @@ class Delimited(Table):
         file.has_odd_lines = True
         return self._stage(file)
 
-    def _refuse_footer(self, file: TextFile, table: str) -> None:
-        """A few odd rows, of which none comes before an ordinary one."""
+    def _refuse_faults(self, file: TextFile, table: str) -> None:
+        """A footer is some odd rows, all of which are near the end."""
         first = f"MIN(CASE WHEN {_ODD} IS NOT NULL THEN rowid END)"
-        columns = [f"COUNT({_ODD})", f"MAX(rowid) - {first}", f"ARG_MIN({_ODD}, rowid)", "COUNT(*)"]
+        columns = [
+            f"COUNT({_ODD})",
+            f"MAX(rowid) - {first}",
+            f"ARG_MIN({_ODD}, rowid)",
+            "COUNT(*)",
+            f"MIN({_JOINED})",
+        ]
         query = exp.select(*columns, dialect="duckdb").from_(table).sql("duckdb")
-        ((odd, after, cell, rows),) = self.engine.query(query)
-        if 0 < odd <= min(_LONGEST_FOOTER, rows / 2) and odd == after + 1:
+        ((odd, after, cell, rows, joined),) = self.engine.query(query)
+        if joined is not None:
+            raise DataError(
+                "A stray quote joins several rows into one, up to "
+                f"{file.place(0, joined) or file.name}. "
+                "Remove it, or double it inside a quoted cell."
+            )
+        if odd and after < min(_LONGEST_FOOTER, rows / 2):
             place = file.place(_first_column(file), cell, is_last=True) or f"the end of {file.name}"
             raise DataError(
                 f"There seems to be a footer, such as a total or a remark, on {place}. Remove it "
@@ -110,7 +136,7 @@ class Delimited(Table):
 
     def as_text(self) -> Tree:
         columns = [column(self.physical[name]) for name in self._opened]
-        return _together([exp.select(*columns).from_(table) for table in self._staged])
+        return _together([exp.select(*columns).from_(table) for table in self.staged])
 
     def _as_typed(self, source: Tree) -> Tree:
         columns = [
@@ -146,7 +172,11 @@ def _odd(file: TextFile, fields: Sequence[Tree]) -> Tree:
     if sum(bool(re.fullmatch(r"[-+\d.,]+", cell)) for cell in cells) > len(cells) / 2:
         tests.append(_NO_NUMBER)
     if all(cells) and len(set(cells)) == len(cells):  # an id, which a row of sums lacks
+        has_digits = all(re.search(r"\d", cell) for cell in cells) and not any(
+            " " in cell for cell in cells
+        )
         tests.append("COALESCE(TRIM(:x), '') = ''")
+        tests += [f"NOT REGEXP_LIKE(TRIM(:x), '^[^ ]*[0-9][^ ]*$') AND {_NO_NUMBER}"] * has_digits
     if fields[at + 2 :]:
         tests.append(f"NOT :rest AND {_NO_NUMBER}")
     template = f"CASE WHEN ({') OR ('.join(tests)}) THEN COALESCE(TRIM(:x), '') END"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ READERS = {
 
 
 class Labelled(Frame):
-    """A column keeps its codes. It is a factor if every value in it has a label."""
+    """A column keeps its codes. It is a factor if most of its values have labels."""
 
     def __init__(self, engine: Engine, paths: Sequence[Path], encoding: str | None) -> None:
         self._encoding = encoding
@@ -55,11 +56,11 @@ class Labelled(Frame):
             parts.append(pl.DataFrame(_plain(frame[n], kinds[n]).alias(own[n]) for n in own if n))
             for stored, name in own.items():
                 self._add_labels(name, about.variable_value_labels.get(stored, {}), path)
-        try:
-            whole = pl.concat(parts, how="vertical_relaxed")
-        except pl.exceptions.PolarsError as error:
-            raise DataError(f"The files give a column different types: {error}") from None
-        for name in set(names) & set(self.labels):
+        for name in names:
+            if len({part[name].dtype.is_numeric() for part in parts if part[name].count()}) > 1:
+                raise DataError(f"`{name}` is a number in some of the files, and not in others.")
+        whole = pl.concat(parts, how="vertical_relaxed")
+        for name in (n for n in names if n in self.labels and whole[n].dtype.is_numeric()):
             self._judge(whole[name])
         return whole.to_arrow()
 
@@ -78,10 +79,14 @@ class Labelled(Frame):
         name, labels = values.name, self.labels[values.name]
         found = values.drop_nulls().unique().cast(pl.Float64).to_list()
         others = [value for value in found if value not in labels]
-        if not others:
-            self._wholly_labelled.add(name)
+        if 2 * len(others) < len(found) or not others:
+            labels |= {code: f"{code:g}" for code in others}
+            self._factors.add(name)
             return
-        for code in (c for c in found if not min(others) - 1 <= c <= max(others) + 1):
+        for code in set(found) - set(others):
+            is_apart = not min(others) - 1 <= code <= max(others) + 1 or code < 0 <= min(others)
+            if not is_apart and not re.fullmatch("9+[6-9]", f"{code:g}"):
+                continue
             self.doubts[name] = (
                 f"`{name}` holds numbers, and the code {code:g}, which is labelled "
                 f"{labels[code]!r}. If that is no measurement, write `NULLIF({name}, {code:g})`; "
@@ -89,9 +94,9 @@ class Labelled(Frame):
             )
 
     def open(self, names: Collection[str]) -> None:
-        self._wholly_labelled = set(self.categorical)
+        self._factors = set(self.categorical)
         super().open(names)
-        self.categorical = self._wholly_labelled
+        self.categorical = self._factors
 
 
 def _plain(values: pl.Series, stored_as: str) -> pl.Series:

@@ -19,11 +19,12 @@ from cfsql.data.events import Event
 from cfsql.data.expressions import fill, finite
 from cfsql.data.history import VISITS_MADE, at_last_visit, written
 from cfsql.data.samples import OBSERVATIONAL, SEPARATE_TARGET, TRIAL, Input
-from cfsql.data.variables import UNKNOWN, Factor, Variable, clashing_levels
+from cfsql.data.variables import UNKNOWN, Factor, Variable, clashing_levels, numeric_levels
 from cfsql.engines.base import Engine
 from cfsql.errors import DataError, SpecificationError, count
 
 MOST_LEVELS = 1_000
+_MOST_GROUPS_OF_NUMBERS = 12
 DESIGN_COLUMNS = {
     "weights": "w",
     "frequency": "f",
@@ -286,21 +287,42 @@ class Stack:
     def require_distinct_levels(self, factor: Factor) -> None:
         """In a text file, `Male` beside `male` is more likely a slip than two levels."""
         clash = clashing_levels(factor.known_levels)
-        files = [
-            (one.table.origin, one.table.origin_name(tree.name))
-            for one, tree in (self.catalog.written(factor.text) if clash else {}).items()
-            if isinstance(one.table.origin, Delimited) and isinstance(tree, exp.Column)
-        ]
-        if clash and files:
-            places = [[file.place(name, level) for file, name in files if name] for level in clash]
-            first, second = (
-                f" ({found})" if (found := next(filter(None, p), "")) else "" for p in places
-            )
+        first, second = (self._place(factor.text, level) for level in clash) if clash else ("", "")
+        if clash and (first or second):
             raise DataError(
                 f"`{factor.text}` has both {clash[0]!r}{first} and {clash[1]!r}{second}. Merge "
                 f"them, as `lower({factor.text})` may, or write `CAST({factor.text} AS TEXT)` if "
                 "they are two levels."
             )
+
+    def require_no_number(self, factor: Factor) -> None:
+        """A few such levels may be groups, as "<65" and "65+" are. Many are measurements."""
+        numbers, text = numeric_levels(factor.known_levels), factor.text
+        written = self.catalog.written(text)
+        is_declared = any(one.table.is_categorical(tree.name) for one, tree in written.items())
+        if len(numbers) > _MOST_GROUPS_OF_NUMBERS and not is_declared:
+            odd = min(
+                factor.known_levels,
+                key=lambda own: (own in numbers, own.replace(".", "").isdigit()),
+            )
+            place = self._place(text, odd)
+            raise DataError(
+                f"`{text}` holds numbers, but as text, such as {odd[:20]!r}{place}. Convert it "
+                f"with `Source(columns=)`, or use `factor({text})` if the values are codes."
+            )
+
+    def _place(self, text: str, value: str) -> str:
+        """Where a text file has a value of a column."""
+        for one, tree in self.catalog.written(text).items():
+            file, name = one.table.origin, one.table.origin_name(tree.name)
+            if (
+                isinstance(file, Delimited)
+                and isinstance(tree, exp.Column)
+                and name
+                and (found := file.place(name, value))
+            ):
+                return f" ({found})"
+        return ""
 
     def snapshot(self) -> None:
         variables = list(self.catalog.variables.values())

@@ -78,6 +78,7 @@ class Basis(Expansion):
                 found.append(variable)
                 if part.form == "plain":
                     stack.require_distinct_levels(variable)
+                    stack.require_no_number(variable)
         return tuple(found)
 
     def _knots_of(self, variable: Variable, df: int) -> list[float]:

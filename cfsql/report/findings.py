@@ -1,7 +1,7 @@
 """What a report is made of: a study's answers so far, and the diagnostics that they call for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,8 +16,10 @@ from cfsql.analyses.overlap import overlap
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Asked, Specification
+from cfsql.data.arms import arm_text, treated_arm
 from cfsql.data.events import read_horizons
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
+from cfsql.data.variables import Factor
 from cfsql.errors import Error, whole_number
 from cfsql.inference.setting import POPULATIONS
 from cfsql.prediction.model import Model
@@ -49,32 +51,42 @@ class Finding:
         own = ["transport", "observational", *["joint"] * (self.verb != "benchmark")]
         return [pair for pair in pairs if pair[0] in own and pair[1] in POPULATIONS]
 
-    def _labels(self, name: str) -> list[str]:
+    def labels(self, name: str) -> list[Any]:
         if isinstance(self.answer, Model):
-            return list(filter(None, [self.answer.contents.labels[name]]))
-        return self.answer.to_polars()[name].drop_nulls().unique(maintain_order=True).to_list()
+            return list(filter(None, [self.answer.contents.labels.get(name)]))
+        table = self.answer.to_polars()
+        return (
+            []
+            if name not in table.columns
+            else table[name].drop_nulls().unique(maintain_order=True).to_list()
+        )
 
     @property
     def estimators(self) -> list[str]:
-        return self._labels("estimator")
+        return self.labels("estimator")
 
     @property
     def se_methods(self) -> list[str]:
-        return [own for own in self._labels("se_method") if own != "published"]
+        return [own for own in self.labels("se_method") if own != "published"]
 
 
 @dataclass
 class Findings:
     specification: Specification
     mask: Mask
-    checked: Check
-    is_binary: bool = False
-    each: list[Finding] = field(default_factory=list)
+    each: list[Finding]
+    checked: Check = field(init=False)
+    # The arm that is not the treated one, where that is clear.
+    control: str | None = None
     # Why some that a report adds could not be had.
     gaps: dict[str, str] = field(default_factory=dict)
 
     def of(self, *verbs: str) -> list[Finding]:
         return [own for own in self.each if own.verb in verbs]
+
+    @property
+    def is_binary(self) -> bool:
+        return self.checked.is_binary
 
     @property
     def estimates(self) -> list[Finding]:
@@ -83,8 +95,14 @@ class Findings:
     @property
     def warnings(self) -> list[str]:
         problems = self.checked.problems.filter(pl.col("severity") != "note")["message"]
-        raised = [text for own in self.each for text in own.answer.warnings]
-        return list(dict.fromkeys(map(self.mask.text, [*raised, *problems])))
+        raised = [
+            text
+            for own in self.each
+            for text in (
+                own.shown.warnings if own.shown else map(self.mask.text, own.answer.warnings)
+            )
+        ]
+        return list(dict.fromkeys([*raised, *map(self.mask.text, problems)]))
 
     @contextmanager
     def trying(self, verb: str) -> Iterator[Callable[[Choices, Result], None]]:
@@ -103,12 +121,14 @@ def gather(specification: Specification, min_count: object) -> Findings:
     levels = _levels(specification)
     if has_outcome and all(own.verb in DIAGNOSTICS for own in asked):
         asked.append(_usual_question(specification, levels))
-    settings = list(dict.fromkeys(pair for own in asked for pair in own.settings()))
-    setting, population = settings[0] if len(settings) == 1 else (None, None)
-    checked = check(specification, replace(_USUAL, setting=setting, population=population))
-    found = Findings(specification, mask, checked, checked.is_binary, asked)
-    if has_outcome and not found.of("benchmark"):
+    found = Findings(specification, mask, asked)
+    is_tested = any(own.settings()[1:] and not own.choices.by for own in found.of("benchmark"))
+    if has_outcome and not is_tested:
         _add_benchmark(found, levels)
+    settings = dict.fromkeys(pair for own in found.each for pair in own.settings())
+    each = [replace(_USUAL, setting=setting, population=own) for setting, own in settings]
+    found.checked = check(specification, *each or [_USUAL])
+    found.control = _control(specification, levels)
     _add_diagnostics(found)
     for own in found.each:
         table = own.answer if isinstance(own.answer, Result) else _table_of(own.answer)
@@ -146,6 +166,14 @@ def _levels(specification: Specification) -> list[Any]:
     question = Question(specification, _USUAL, Reading(is_diagnostic=True))
     question.prepare(None)
     return [question.cohort.treatment.level(arm or 0) for arm in question.levels]
+
+
+def _control(specification: Specification, levels: list[Any]) -> str | None:
+    with suppress(Error):
+        if len(levels) == 2:
+            arms = Factor("", "", "text", {}, levels=levels)
+            return arm_text(levels[1 - treated_arm(arms, specification.treated)])
+    return None
 
 
 def _usual_question(specification: Specification, levels: list[Any]) -> Finding:

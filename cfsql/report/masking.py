@@ -18,6 +18,9 @@ MIN_COUNT = 5
 HIDDEN = "masked"
 
 _COUNT = r"(?<![\w.,=<>-])(?<![=<>] )(?<!visit )(\d[\d,]*)"
+_OF_RISKS = ["mean", "difference", "ratio", "odds_ratio"]
+# A group that a warning names, as in saying that nobody in it had the event.
+_GROUP = re.compile(r"^(An estimate of .*?) where .*?(?=, where its|, as |: it has)")
 _QUOTED = re.compile(r"(`[^`]*`|(?<!\w)'[^']*'(?!\w))")
 _PART = re.compile(rf"{_COUNT}( of (?:the )?)(\d[\d,]*\d|\d)(?! comparisons| replicates)")
 _COUNTED = re.compile(
@@ -62,9 +65,9 @@ class Mask:
     def _is_small(self, count: pl.Expr) -> pl.Expr:
         return ((count > 1e-6) & (count < self.least - 1e-6)).fill_null(False)
 
-    def _is_rare(self, share: pl.Expr) -> pl.Expr:
-        """Whether a share of `n` people, or the rest of them, is a small count."""
-        return self._is_small(share * pl.col("n")) | self._is_small((1 - share) * pl.col("n"))
+    def _is_rare(self, share: pl.Expr, size: pl.Expr) -> pl.Expr:
+        """Whether a share of some people, or the rest of them, is a small count."""
+        return self._is_small(share * size) | self._is_small((1 - share) * size)
 
     def result(self, result: Kind, is_binary: bool) -> Kind:
         """A copy with NULL for each hidden number, and what to show in its place."""
@@ -93,23 +96,36 @@ class Mask:
             hidden = pl.col("metric").is_in(["common_support", "mean", "smd"]) & is_beyond.any()
         else:
             small = is_few | self._is_small(pl.col("ess"))
-            crude = (pl.col("metric") == "mean") & (pl.col("estimator") == "naive")
-            if is_binary:  # a crude risk, times n, is a count of events
-                is_told = (
-                    (crude & self._is_rare(pl.col("estimate"))).any().over("estimator", *result.by)
+            if is_binary:  # a risk, times the people that it is of, is about a count of events
+                bins = pl.col("bin").max() if "bin" in table.columns else pl.lit(1)
+                is_told = (pl.col("metric") == "mean") & self._is_rare(
+                    pl.col("estimate"), pl.col("ess")
                 )
-                hidden = is_told & pl.col("metric").is_in(
-                    ["mean", "difference", "ratio", "odds_ratio"]
+                others = [
+                    name for name in ("estimator", "horizon", *result.by) if name in table.columns
+                ]
+                hidden = is_told.any().over(others) & pl.col("metric").is_in(_OF_RISKS)
+                hidden |= (pl.col("metric") == "observed") & self._is_rare(
+                    pl.col("estimate"), pl.col("ess") / bins
                 )
+            # The other groups' sizes would give a small one's away.
+            is_few = small.any() if result.by else is_few
         marks = pl.when(small).then(pl.lit(self.small)).when(hidden).then(pl.lit(HIDDEN))
         masked.marks = table.select(marks.alias("mark")).to_series()
         shown = [name for name in (*NUMBERS, "p_value", "verdict") if name in table.columns]
         lost = [
             pl.when(masked.marks.is_null()).then(name).alias(name) for name in shown if name != "n"
         ]
-        masked.replace_table(table.with_columns(*lost, n=pl.when(~is_few).then("n")))
+        sizes = [
+            pl.when(~table.with_columns(is_few.alias(" few"))[" few"]).then(pl.col("n", "ess"))
+        ]
+        masked.replace_table(table.with_columns(lost).with_columns(sizes))
         masked.notes, masked.warnings = (
-            [*map(self.text, own)] for own in (result.notes, result.warnings)
+            [
+                self.text(_GROUP.sub(r"\1 in some group", text) if masked.marks.count() else text)
+                for text in own
+            ]
+            for own in (result.notes, result.warnings)
         )
         return masked
 
@@ -120,7 +136,7 @@ class Mask:
         is_share = (
             is_plain & (pl.col("metric") == "mean") & pl.col("term").is_in(list(result.shares))
         )
-        is_rare = is_share & self._is_rare(pl.col("estimate"))
+        is_rare = is_share & self._is_rare(pl.col("estimate"), pl.col("n"))
         terms = table.group_by(*by, "term", maintain_order=True).agg(
             is_rare.any().alias(" rare"), pl.col("estimate").filter(is_share).mean().alias(" share")
         )

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from cfsql.data.samples import OBSERVATIONAL, TRIAL
 from cfsql.nuisance.models import BART, Bayes, Cells, Known, Learner
 from cfsql.nuisance.models import Model as Nuisance
+from cfsql.report import summary
 from cfsql.report.findings import Findings
-from cfsql.report.words import ESTIMATORS, POPULATIONS, SOURCES, joined
+from cfsql.report.words import ESTIMATORS, POPULATIONS, SOURCES, joined, metric_name
 from cfsql.version import __version__
 
 
@@ -32,7 +33,7 @@ def _sizes(found: Findings) -> str:
     analysed = found.checked.flow.filter(step="analysed")["sample", "rows"].rows()
     stack = found.specification.stack
     means = {stack.label(sample) for sample, one in stack.samples.items() if one.is_means}
-    noun = "rows" if any("frequency" in one.design for one in stack.inputs) else "people"
+    noun = "rows of counts" if any("frequency" in one.design for one in stack.inputs) else "people"
     return joined(
         "a target that is known by its published means"
         if sample in means
@@ -68,6 +69,32 @@ def _models(found: Findings, estimators: set[str]) -> Iterator[str]:
         yield f"having the outcome by {_model(specification.censoring_model, logistic, covariates)}"
 
 
+def _purposes(found: Findings) -> Iterator[str]:
+    """What each kind of question was about."""
+    horizons = sorted({own for one in found.estimates for own in one.labels("horizon")})
+    outcome = summary.outcome(found)
+    outcome += f" by time {joined(f'{own:g}' for own in horizons)}" * bool(horizons)
+    if each := found.of("mean", "effect"):
+        yield f"We estimated the {outcome}{summary.arms(each, found)}."
+    if each := found.of("hazard_ratio"):
+        yield f"We compared hazards by a weighted Cox model of the arm{summary.arms(each, found)}."
+    if each := found.of("fit"):
+        yield f"We fitted a model of the {outcome}{summary.arms(each, found)}."
+    if each := found.of("evaluate", "cross_validate", "calibration", "roc", "decision_curve"):
+        curves = {
+            "calibration": "calibration",
+            "roc": "a ROC curve",
+            "decision_curve": "net benefit",
+        }
+        names = [
+            curves.get(own.verb) or metric_name(metric, found.is_binary)
+            for own in each
+            for metric in own.labels("metric")
+        ]
+        arms = summary.arms(each, found)
+        yield f"We evaluated predictions of the {outcome}{arms}, by {joined(names)}."
+
+
 def _intervals(found: Findings) -> Iterator[str]:
     ways = []
     for own in found.estimates:
@@ -91,17 +118,19 @@ def paragraph(found: Findings) -> str:
     specification, roles = found.specification, found.specification.stack.roles
     estimators = [name for own in found.estimates for name in own.estimators]
     texts = [f"We analysed {_sizes(found)}."]
+    sources = {setting for own in found.estimates for setting, _ in own.settings()}
+    if roles.source and sources - {"transport"}:
+        texts.append("The target's own outcomes served as the observational sample.")
     if covariates := joined(f"`{text}`" for text in specification.covariate_texts):
         texts.append(f"The covariates were {covariates}.")
     if found.estimates:
         pairs = [pair for own in found.estimates for pair in own.settings()]
-        under = f" under each choice of `{roles.treatment}`" * bool(roles.treatment)
-        texts.append(
-            f"We estimated the outcome (`{roles.outcome}`){under} in "
-            f"{joined(POPULATIONS[own] for _, own in pairs)}, from "
+        texts += [
+            *_purposes(found),
+            f"Estimates are for {joined(POPULATIONS[own] for _, own in pairs)}, from "
             f"{joined(SOURCES[own] for own, _ in pairs)}, by "
-            f"{joined(ESTIMATORS[name] for name in estimators)}."
-        )
+            f"{joined(ESTIMATORS[name] for name in estimators)}.",
+        ]
         if models := list(_models(found, set(estimators))):
             texts.append(f"We modelled {'; '.join(models)}.")
     texts += [*_further_methods(found), *_intervals(found)]

@@ -37,7 +37,7 @@ _SECTIONS = {
     "performance": ("cross_validate", "evaluate", "calibration", "roc", "decision_curve"),
     "credibility": ("benchmark", "ignorability"),
 }
-_DOUBT = "The sources disagree, as the first warning says, so what follows may not hold."
+_DOUBT = "The sources differ, as the first warning says, so what follows may not hold."
 _PIXELS_PER_INCH = 80
 
 
@@ -149,8 +149,7 @@ def html(found: Findings, title: str | None, question: str | None) -> str:
         version=__version__,
         warnings=[*failures, *found.warnings],
         question=question or summary.question(found),
-        in_brief=[_DOUBT] * bool(failures)
-        + [t for t in summary.in_brief(found) if t not in failures],
+        in_brief=[_DOUBT] * bool(failures) + summary.in_brief(found),
         data=[tables.flow(found), *tables.table_one(found)],
         filters=filters + [f"`{roles.source}` marks the trial's rows."] * bool(roles.source),
         estimands=summary.estimands(found),

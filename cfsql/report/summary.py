@@ -1,6 +1,6 @@
 """The question, and the main findings, in sentences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
@@ -13,9 +13,20 @@ Row = dict[str, Any]
 _MOST_SENTENCES = 12
 
 
-def _outcome(found: Findings, horizon: float | None = None) -> str:
+def outcome(found: Findings, horizon: float | None = None) -> str:
     text = f"{metric_name('mean', found.is_binary)} of `{found.specification.stack.roles.outcome}`"
     return f"{text} by time {horizon:g}" if horizon else text
+
+
+def arms(each: Sequence[Finding], found: Findings) -> str:
+    """Those that some findings are under."""
+    named = [text for own in each for text in own.labels("under")]
+    named += [
+        text for own in each if own.verb in ("hazard_ratio", "fit") for text in own.labels("versus")
+    ]
+    treatment = found.specification.stack.roles.treatment
+    either = joined(f"`{text}`" for text in named).replace("` and `", "` or `")
+    return f", had `{treatment}` been set to {either}" if named else ""
 
 
 def question(found: Findings) -> str:
@@ -25,18 +36,16 @@ def question(found: Findings) -> str:
     pairs = [pair for own in found.estimates for pair in own.settings()]
     where = joined(POPULATIONS[population] for _, population in pairs)
     if roles.treatment is None:
-        return f"What is the {_outcome(found)} in {where}?"
+        return f"What is the {outcome(found)} in {where}?"
     under = f"under each choice of `{roles.treatment}`"
-    return f"What would the {_outcome(found)} be in {where}, {under}?"
+    return f"What would the {outcome(found)} be in {where}, {under}?"
 
 
 def estimands(found: Findings) -> list[str]:
     sources: dict[str, list[str]] = {}
     for setting, population in (pair for own in found.estimates for pair in own.settings()):
         sources.setdefault(POPULATIONS[population], []).append(SOURCES[setting])
-    had = ", had everyone in it been given each treatment" * bool(
-        found.specification.stack.roles.treatment
-    )
+    had = arms(found.estimates, found)
     return [
         f"Outcomes in {where}{had}, as learned from {joined(own)}."
         for where, own in sources.items()
@@ -93,7 +102,7 @@ def _of_estimates(found: Findings, own: Finding) -> Iterator[str]:
     if means:
         each = joined(_number(r, found.is_binary, confidence) + _under(found, r) for r in means)
         where = POPULATIONS.get(means[0]["population"], means[0]["population"])
-        yield f"{start}, the {_outcome(found, means[0].get('horizon'))} in {where} would be {each}."
+        yield f"{start}, the {outcome(found, means[0].get('horizon'))} in {where} would be {each}."
     for row in (r for r in rows if r["metric"] in ("difference", "hazard_ratio")):
         is_risk = found.is_binary and row["metric"] == "difference"
         yield (
@@ -102,41 +111,46 @@ def _of_estimates(found: Findings, own: Finding) -> Iterator[str]:
         )
 
 
-def _of_benchmark(found: Findings, own: Finding) -> Iterator[str]:
+def _of_benchmark(
+    found: Findings, own: Finding, verdicts: Sequence[str] = ("agree", "inconclusive")
+) -> Iterator[str]:
     table = _headline(own)
     labels = [name for name in ("metric", "under", "model", "threshold") if name in table.columns]
     parts = table.partition_by(labels, maintain_order=True) if table.height else []
-    for rows in sorted(parts, key=lambda rows: "disagree" not in rows["verdict"]):
+    for rows in sorted(parts, key=lambda rows: rows["under"][0] != found.control):
         each = {row["setting"]: row for row in rows.to_dicts()}
         sides = [row for name, row in each.items() if name in SOURCES and name != "joint"]
         gap = each.get("difference") or each.get("ratio")
-        if gap and len(sides) == 2 and rows.height == len(each):
+        if gap and gap["verdict"] in verdicts and len(sides) == 2 and rows.height == len(each):
             is_risk = found.is_binary and gap["metric"] in ("mean", "difference")
             values = [f"{_value(row, is_risk)} by {SOURCES[row['setting']]}" for row in sides]
             size = _number(gap, is_risk, own.choices.confidence)
-            verdict = _verdict(found, gap, "published" in each)
+            verdict = _verdict(found, own, gap)
             yield f"{verdict} It is {joined(values)}: a {gap['setting']} of {size}."
 
 
-def _verdict(found: Findings, gap: Row, is_published: bool) -> str:
+def _verdict(found: Findings, own: Finding, gap: Row) -> str:
     what = metric_name(gap["metric"], found.is_binary) + _under(found, gap)
-    what += f" against `{gap['versus']}`" if gap.get("versus") else ""
+    if gap.get("versus"):
+        what += f" against `{gap['versus']}`"
+    elif gap["metric"] == "mean" and gap["under"] == found.control is not None:
+        what = f"control {what}"
     if gap["verdict"] == "agree":
         return f"The sources agree on the {what}, within the margin."
     if gap["verdict"] == "inconclusive":
         return f"On the {what}, the sources are not shown to differ, nor to agree."
-    if is_published:
+    if "published" in own.labels("setting"):
         return f"The sources disagree on the {what}."
+    if not any("sources disagree" in text for text in own.answer.warnings):
+        return f"The {what} may not transport, though among several tests that could be chance."
     return f"The {what} does not transport from the trial, or else the other sample is confounded."
 
 
 def failures(found: Findings) -> list[str]:
     """The benchmarks that found a difference, which belong among the warnings."""
-    each = [
-        own for own in found.of("benchmark") if any("disagree" in w for w in own.answer.warnings)
+    return [
+        text for own in found.of("benchmark") for text in _of_benchmark(found, own, ["disagree"])
     ]
-    texts = [text for own in each for text in _of_benchmark(found, own)]
-    return [text for text in texts if "does not transport" in text or "sources disagree" in text]
 
 
 def _of_performance(found: Findings, own: Finding) -> Iterator[str]:

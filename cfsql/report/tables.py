@@ -6,6 +6,7 @@ from cfsql.analyses.balance import Balance
 from cfsql.analyses.overlap import Overlap
 from cfsql.display import Shown
 from cfsql.report.findings import Finding, Findings
+from cfsql.report.masking import HIDDEN
 from cfsql.report.words import metric_name
 from cfsql.results import LABELS, cell, decimals_for
 
@@ -86,7 +87,7 @@ def of_finding(found: Findings, own: Finding) -> list[Shown]:
         shown["metric"] = metric_name(row["metric"], found.is_binary)
         shown["estimate"] = row[" mark"] or text["estimate"] or "undefined"
         shown[interval] = text["conf_low"] and f"{text['conf_low']} to {text['conf_high']}"
-        text["n"] = text["n"] or row[" mark"] or ""
+        text["n"] = text["n"] or row[" mark"] or HIDDEN * bool(result.marks.count())
         others = ["verdict", "p_value", "n"] if "verdict" in row else ["p_value", "n", "ess"]
         rows.append(
             shown | {_HEADINGS.get(name, name): text[name] for name in others if name in row}
