@@ -97,7 +97,7 @@ def _run(given: argparse.Namespace) -> None:
             print(f"[{ask.name}]\n{answer}\n", flush=True)
             names[id(answer)] = ask.name
         _say("report")
-        found = study.findings(file.settings["report"].get("min_count", MIN_COUNT))
+        found = study._findings(file.settings["report"].get("min_count", MIN_COUNT))
         for own in (own for own in found.estimates if id(own.answer) not in names):
             print(f"[{own.verb}]\n{own.answer}\n", flush=True)
         outputs.write(new, file, found, names, outputs.fingerprints(file, found))

@@ -406,10 +406,10 @@ class Study:
             min_count: Smaller counts are masked. 0 masks nothing.
         """
         path = as_path(path)
-        return write_whole(path, page.html(self.findings(min_count), title, question))
+        return write_whole(path, page.html(self._findings(min_count), title, question))
 
-    def findings(self, min_count: int = MIN_COUNT) -> Findings:
-        """What `report` is made of."""
+    def _findings(self, min_count: int = MIN_COUNT) -> Findings:
+        """What `report` and the command line's outputs are made of."""
         with self._working("report"):
             return gather(self._specification, min_count)
 

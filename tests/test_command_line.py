@@ -152,7 +152,7 @@ def test_a_file_of_version_1(cli, undrawn):
 
 def test_every_verb_is_reachable(cli, undrawn):
     public = {name for name in vars(cfsql.Study) if not name.startswith("_")}
-    assert public - set(VERBS) == {"check", "report", "findings", "columns", "close"}
+    assert public - set(VERBS) == {"check", "report", "columns", "close"}
     duckdb.connect("warehouse.duckdb").close()
     cfsql.Study(cfsql.Source("icu.csv", where="age > 60"), **ICU).fit(["age"], 0).save("saved.json")
     asked = {

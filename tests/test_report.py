@@ -202,7 +202,7 @@ def test_bins_with_few_events_are_hidden():
     events = (
         60 * opened.calibration("x1 * 0.01 + 0.1").to_polars().filter(metric="observed")["estimate"]
     )
-    shown = opened.findings().of("calibration")[0].table.filter(metric="observed")["estimate"]
+    shown = opened._findings().of("calibration")[0].table.filter(metric="observed")["estimate"]
     assert shown.is_null().to_list() == events.round().is_between(1, 4).to_list() != [False] * 10
 
 

@@ -25,9 +25,9 @@ from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import Masses
 from cfsql.nuisance import glm
 from cfsql.nuisance.expansion import spline_columns
-from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.moments import mean_at, on_masses
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Task
 
 FITTED = ("calibration_intercept", "calibration_slope", "ici")
 SPLINE_DF = 3

@@ -11,6 +11,7 @@ from cfsql.analyses.options import Choices
 from cfsql.analyses.reading import Columns, Reading
 from cfsql.analyses.specification import Specification
 from cfsql.builder.nodes import TRUE, Node, both, combine, either, is_in, negation, only
+from cfsql.data import slips
 from cfsql.data.arms import arm_text, treated_arm
 from cfsql.data.catalog import Catalog
 from cfsql.data.cohort import Cohort, absences
@@ -126,9 +127,9 @@ class _Checker:
                 stack.snapshot()
                 stack.engine.drop(stack.table)
             if isinstance(variable, Factor) and part.form == "plain":
-                stack.require_distinct_levels(variable)
+                slips.require_distinct_levels(stack.catalog, variable)
                 if not role:
-                    stack.require_no_number(variable)
+                    slips.require_no_number(stack.catalog, variable)
         return len(self.problems) == before
 
     def _readable(self) -> Specification:

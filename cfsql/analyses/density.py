@@ -45,10 +45,10 @@ from cfsql.inference.masses import Masses
 from cfsql.nuisance import glm
 from cfsql.nuisance.basis import variable_of
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
-from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.models import GLM
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Task
 from cfsql.prediction.encoding import Encoding
 from cfsql.prediction.reading import read_columns
 from cfsql.prediction.surfaces import Grid, Surface

@@ -35,11 +35,11 @@ from cfsql.errors import SpecificationError
 from cfsql.inference.masses import IMPUTING, Masses
 from cfsql.nuisance import learners
 from cfsql.nuisance.expansion import spline_columns
-from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.models import BART, GLM
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.sampling import posterior_of
+from cfsql.nuisance.tasks import Task
 
 # The design variance is averaged over so many draws, evenly spaced.
 COLUMNS = 4

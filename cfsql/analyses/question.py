@@ -29,6 +29,7 @@ from cfsql.inference.weights import Weighting, case_weight
 from cfsql.notes import Notes
 from cfsql.nuisance.fitter import Conditions, Fitter, Memory
 from cfsql.nuisance.models import Cells, Known
+from cfsql.nuisance.omissions import warn_if_lacking
 from cfsql.nuisance.support import lacking
 
 
@@ -272,7 +273,7 @@ class Question:
         if is_censored and estimators != {"naive"}:
             models.append(self.specification.censoring_model)
         for model in models:
-            self.weighting.fitter.warn_if_lacking(model)
+            warn_if_lacking(self.weighting.fitter, model)
 
     def masses(self, estimator: str, arm: Under, tilt: float | None = None) -> Masses:
         return self.standing.masses(estimator, arm, tilt)

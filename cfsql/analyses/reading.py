@@ -15,6 +15,7 @@ from cfsql.analyses.rules import Rule
 from cfsql.analyses.specification import Specification
 from cfsql.analyses.uptake import Mix
 from cfsql.builder.nodes import Node
+from cfsql.data import slips
 from cfsql.data.cohort import Needs
 from cfsql.data.samples import OBSERVATIONAL
 from cfsql.data.stack import Side, Stack
@@ -160,7 +161,7 @@ class Columns:
                 stack.catalog.number(name)
         stack.find_levels()
         for factor in filter(None, [stack.treatment, *self.by]):
-            stack.require_distinct_levels(factor)
+            slips.require_distinct_levels(stack.catalog, factor)
 
     def _models_by_samples(self, choices: Choices) -> list[tuple[Model, tuple[int, ...]]]:
         """The models of this setting, each with the samples whose rows it reads."""

@@ -21,10 +21,10 @@ from cfsql.inference.masses import Masses
 from cfsql.inference.outcomes import family_of
 from cfsql.nuisance import glm, learners, scoring, support, training
 from cfsql.nuisance.expansion import INTERCEPT, Regressor, level_name
-from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.models import GLM, Learner
 from cfsql.nuisance.moments import on_masses
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Task
 from cfsql.prediction.encoding import Bound, Encoding
 from cfsql.prediction.surfaces import BlackBox, Linear, Surface, Table
 

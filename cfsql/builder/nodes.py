@@ -115,6 +115,65 @@ class Key(Node, metaclass=_Interned):
 EVERYONE = Key((), ((),))
 
 
+@dataclass(frozen=True, eq=False)
+class Dummy(Node, metaclass=_Interned):
+    """1 where a code is at one of its `size` levels, and 0 elsewhere."""
+
+    code: Node
+    level: int
+    size: int
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.code,)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix(Node, metaclass=_Interned):
+    """Columns side by side, for engines that compute on arrays."""
+
+    columns: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False)
+class Summed(Node, metaclass=_Interned):
+    """The sum over a batch, for engines that compute on arrays. Its rows need not be kept."""
+
+    node: Node
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        is_product = isinstance(self.node, Call) and self.node.formula is inline("a * b")
+        return self.node.inputs if is_product else (self.node,)
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Node, metaclass=_Interned):
+    """A linear predictor."""
+
+    columns: tuple[Node, ...]
+    coefficients: tuple[float, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.columns
+
+    def as_sum(self) -> Node:
+        """Term by term. All the dummies of one factor cost a single look-up."""
+        terms = []
+        factors: dict[Node, list[float]] = {}
+        for column, coefficient in zip(self.columns, self.coefficients, strict=True):
+            if coefficient and isinstance(column, Dummy) and column.size > 3:
+                factors.setdefault(column.code, [0.0] * column.size)[column.level] += coefficient
+            else:
+                terms.append(times(number(coefficient), column))
+        return add(terms + [Pick(code, tuple(values)) for code, values in factors.items()])
+
+
 class Block(Node):
     """A quantity that is estimated from the rows, so that each row has an influence on it.
 
@@ -360,65 +419,6 @@ def is_in(code: Node, levels: Iterable[int]) -> Node:
 
 def only(condition: Node, value: Node, otherwise: Node = ZERO) -> Node:
     return combine("CASE WHEN c THEN a ELSE b END", c=condition, a=value, b=otherwise)
-
-
-@dataclass(frozen=True, eq=False)
-class Dummy(Node, metaclass=_Interned):
-    """1 where a code is at one of its `size` levels, and 0 elsewhere."""
-
-    code: Node
-    level: int
-    size: int
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return (self.code,)
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix(Node, metaclass=_Interned):
-    """Columns side by side, for engines that compute on arrays."""
-
-    columns: tuple[Node, ...]
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return self.columns
-
-
-@dataclass(frozen=True, eq=False)
-class Summed(Node, metaclass=_Interned):
-    """The sum over a batch, for engines that compute on arrays. Its rows need not be kept."""
-
-    node: Node
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        is_product = isinstance(self.node, Call) and self.node.formula is inline("a * b")
-        return self.node.inputs if is_product else (self.node,)
-
-
-@dataclass(frozen=True, eq=False)
-class Dot(Node, metaclass=_Interned):
-    """A linear predictor."""
-
-    columns: tuple[Node, ...]
-    coefficients: tuple[float, ...]
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return self.columns
-
-    def as_sum(self) -> Node:
-        """Term by term. All the dummies of one factor cost a single look-up."""
-        terms = []
-        factors: dict[Node, list[float]] = {}
-        for column, coefficient in zip(self.columns, self.coefficients, strict=True):
-            if coefficient and isinstance(column, Dummy) and column.size > 3:
-                factors.setdefault(column.code, [0.0] * column.size)[column.level] += coefficient
-            else:
-                terms.append(times(number(coefficient), column))
-        return add(terms + [Pick(code, tuple(values)) for code, values in factors.items()])
 
 
 def dot(columns: Sequence[Node], coefficients: Array) -> Node:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
 from sqlglot import exp
 
+from cfsql.builder import text
+from cfsql.builder.nodes import Array
 from cfsql.data.samples import Input
-from cfsql.data.variables import Variable
+from cfsql.data.variables import Factor, Variable
 from cfsql.engines.base import Engine
 from cfsql.engines.duck import DuckDB
 
@@ -67,3 +71,25 @@ def _arrays(engine: DuckDB, query: Query, variables: Sequence[Variable], source:
     doubles = frame.select(columns).collect().to_arrow()
     names = [variable.name for variable in variables] + ["kept"] * ("kept" in rest.column_names)
     return pa.table({name: (doubles if name in plain else rest)[name] for name in names})
+
+
+def are_same(engine: Engine, old: str, new: str, variables: Sequence[Variable]) -> bool:
+    """Whether two snapshots agree, so that the models fitted on one hold for the other."""
+    first, second = (_sums(engine, table, variables) for table in (old, new))
+    return bool(np.allclose(first, second, rtol=1e-10, atol=0, equal_nan=True))
+
+
+def fingerprint(engine: Engine, table: str, variables: Sequence[Variable]) -> str:
+    """The sums are rounded, so that the order of the rows hardly matters."""
+    sums = _sums(engine, table, variables).ravel() if table else np.zeros(0)
+    return hashlib.sha256(" ".join(f"{own:.9g}" for own in sums).encode()).hexdigest()
+
+
+def _sums(engine: Engine, table: str, variables: Sequence[Variable]) -> Array:
+    sums = ["COUNT(*)"]
+    y = "COALESCE(y, 0)" if any(variable.name == "y" for variable in variables) else "0"
+    for variable in variables:
+        sums.append(f"COUNT({variable.name})")
+        if isinstance(variable, Factor) or variable.kind == "number":
+            sums.append(f"SUM(ABS({variable.name}) * (1 + ABS({y})))")
+    return np.array(engine.query(text.aggregate(text.rows_of(table), sums)), float)

@@ -1,30 +1,25 @@
 """The stack: one snapshot of the columns that a study needs, under plain names."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-import numpy as np
 from sqlglot import exp
 
 from cfsql.builder import text as sql_text
 from cfsql.builder.algebra import Tree
-from cfsql.builder.nodes import Array
 from cfsql.data import expressions, snapshot, split
 from cfsql.data.catalog import Catalog
-from cfsql.data.delimited import Delimited
 from cfsql.data.events import Event
 from cfsql.data.expressions import fill, finite
 from cfsql.data.history import VISITS_MADE, at_last_visit, written
 from cfsql.data.samples import OBSERVATIONAL, SEPARATE_TARGET, TRIAL, Input
-from cfsql.data.variables import UNKNOWN, Factor, Variable, clashing_levels, numeric_levels
+from cfsql.data.variables import UNKNOWN, Factor, Variable
 from cfsql.engines.base import Engine
 from cfsql.errors import DataError, SpecificationError, count
 
 MOST_LEVELS = 1_000
-_MOST_GROUPS_OF_NUMBERS = 12
 DESIGN_COLUMNS = {
     "weights": "w",
     "frequency": "f",
@@ -284,46 +279,6 @@ class Stack:
         for factor, values in zip(factors, levels, strict=True):
             factor.levels = sorted(values)
 
-    def require_distinct_levels(self, factor: Factor) -> None:
-        """In a text file, `Male` beside `male` is more likely a slip than two levels."""
-        clash = clashing_levels(factor.known_levels)
-        first, second = (self._place(factor.text, level) for level in clash) if clash else ("", "")
-        if clash and (first or second):
-            raise DataError(
-                f"`{factor.text}` has both {clash[0]!r}{first} and {clash[1]!r}{second}. Merge "
-                f"them, as `lower({factor.text})` may, or write `CAST({factor.text} AS TEXT)` if "
-                "they are two levels."
-            )
-
-    def require_no_number(self, factor: Factor) -> None:
-        """A few such levels may be groups, as "<65" and "65+" are. Many are measurements."""
-        numbers, text = numeric_levels(factor.known_levels), factor.text
-        written = self.catalog.written(text)
-        is_declared = any(one.table.is_categorical(tree.name) for one, tree in written.items())
-        if len(numbers) > _MOST_GROUPS_OF_NUMBERS and not is_declared:
-            odd = min(
-                factor.known_levels,
-                key=lambda own: (own in numbers, own.replace(".", "").isdigit()),
-            )
-            place = self._place(text, odd)
-            raise DataError(
-                f"`{text}` holds numbers, but as text, such as {odd[:20]!r}{place}. Convert it "
-                f"with `Source(columns=)`, or use `factor({text})` if the values are codes."
-            )
-
-    def _place(self, text: str, value: str) -> str:
-        """Where a text file has a value of a column."""
-        for one, tree in self.catalog.written(text).items():
-            file, name = one.table.origin, one.table.origin_name(tree.name)
-            if (
-                isinstance(file, Delimited)
-                and isinstance(tree, exp.Column)
-                and name
-                and (found := file.place(name, value))
-            ):
-                return f" ({found})"
-        return ""
-
     def snapshot(self) -> None:
         variables = list(self.catalog.variables.values())
         if variables == self._taken:
@@ -332,12 +287,15 @@ class Stack:
         table = snapshot.take(self.engine, self._sql, variables, self.inputs)
         if not self.table:
             self.notes = [note for one in self.inputs for note in self._filter_notes(one.rows)]
-        elif self._is_same(self.table, table):
+        elif snapshot.are_same(self.engine, self.table, table, self._taken):
             self.engine.drop(self.table)
         else:
             self.engine.drop(table)
             raise DataError(CHANGED)
         self.table, self._taken = table, variables
+
+    def fingerprint(self) -> str:
+        return snapshot.fingerprint(self.engine, self.table, self._taken)
 
     def _filter_notes(self, source: Input) -> list[str]:
         where = source.where()
@@ -348,23 +306,3 @@ class Stack:
         ((rows, kept, decided),) = self.engine.query(query.sql(self.engine.dialect))
         undecided = f" It is NULL for {count(rows - decided, 'row')}." if decided < rows else ""
         return [f"`where` keeps {kept:,} of the {count(rows, 'row')} of {source.label}.{undecided}"]
-
-    def _is_same(self, old: str, new: str) -> bool:
-        """Whether two snapshots agree, so that the models fitted on one hold for the other."""
-        return bool(
-            np.allclose(self._sums(old), self._sums(new), rtol=1e-10, atol=0, equal_nan=True)
-        )
-
-    def fingerprint(self) -> str:
-        """Of the snapshot. Its sums are rounded, so that the order of the rows hardly matters."""
-        sums = self._sums(self.table).ravel() if self.table else np.zeros(0)
-        return hashlib.sha256(" ".join(f"{own:.9g}" for own in sums).encode()).hexdigest()
-
-    def _sums(self, table: str) -> Array:
-        sums = ["COUNT(*)"]
-        y = "COALESCE(y, 0)" if any(variable.name == "y" for variable in self._taken) else "0"
-        for variable in self._taken:
-            sums.append(f"COUNT({variable.name})")
-            if isinstance(variable, Factor) or variable.kind == "number":
-                sums.append(f"SUM(ABS({variable.name}) * (1 + ABS({y})))")
-        return np.array(self.engine.query(sql_text.aggregate(sql_text.rows_of(table), sums)), float)

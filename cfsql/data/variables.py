@@ -1,8 +1,7 @@
 """The columns of the stack: what each is called, and how each input computes it."""
 
 import re
-import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,7 +22,6 @@ UNKNOWN = -1
 _YES_OR_NO = f"""CASE WHEN LOWER(TRIM(:x)) IN ('yes', 'y', 'true', '1') THEN 1
                      WHEN LOWER(TRIM(:x)) IN ('no', 'n', 'false', '0') THEN 0
                      WHEN :x IS NOT NULL THEN {UNKNOWN} END"""
-_MEASURED = re.compile(r"(EUR |USD |GBP |CHF |\W*)\d[\d.,' ]*(\D+[23]?)?")
 _NUMERIC = (*NUMBERS, "boolean")
 
 
@@ -132,21 +130,3 @@ def labelled_tree(tree: Tree, labels: Mapping[float, str]) -> Tree:
     """Each code's label, or the code itself where it has none."""
     ifs = [exp.If(this=literal(float(code)), true=literal(own)) for code, own in labels.items()]
     return exp.Case(this=tree, ifs=ifs, default=as_text(tree.copy()))
-
-
-def numeric_levels(levels: Sequence[Any]) -> list[str]:
-    """The levels that are numbers, perhaps with a mark or unit; none, if any is a code."""
-    texts = [level for level in levels if isinstance(level, str)]
-    is_coded = any(re.fullmatch(r"0\d+|\d{16,}", level) for level in texts)
-    return [] if is_coded else [level for level in texts if _MEASURED.fullmatch(level)]
-
-
-def clashing_levels(levels: Sequence[Any]) -> tuple[str, str] | None:
-    """Two levels that differ only in letter case, spacing, a final full stop or Unicode form."""
-    seen: dict[str, str] = {}
-    for level in levels:
-        if isinstance(level, str):
-            word = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
-            if seen.setdefault(word, level) != level:
-                return seen[word], level
-    return None

@@ -23,10 +23,11 @@ from cfsql.data.values import Outcome
 from cfsql.engines.rows import MAX, SUM
 from cfsql.errors import PositivityError, SpecificationError, count, people
 from cfsql.nuisance.cox import Hazards
-from cfsql.nuisance.fitter import Fitter, Prediction, Task
+from cfsql.nuisance.fitter import Fitter
 from cfsql.nuisance.known import known_value
 from cfsql.nuisance.models import GLM, Cells, Known, Model
 from cfsql.nuisance.support import Group, require_chance
+from cfsql.nuisance.tasks import Prediction, Task
 
 _FILE = "time/censoring"
 # With fewer censored people than this for each column, a fit that fails gives way to Kaplan-Meier.

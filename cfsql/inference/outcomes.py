@@ -11,9 +11,9 @@ from cfsql.data.values import Outcome
 from cfsql.errors import SpecificationError
 from cfsql.inference.censoring import Censoring, Seen
 from cfsql.inference.weights import Weighting
-from cfsql.nuisance.fitter import Prediction, Task
 from cfsql.nuisance.known import known_value
 from cfsql.nuisance.models import GLM, Known, Model
+from cfsql.nuisance.tasks import Prediction, Task
 
 
 def family_of(model: object, outcome: Outcome, text: str) -> str:

@@ -24,12 +24,13 @@ from cfsql.engines.quantiles import spline_knots
 from cfsql.engines.rows import MAX, MIN, SUM, Cross
 from cfsql.errors import DataError, PositivityError, SpecificationError, count
 from cfsql.nuisance.expansion import Regressor, spline_columns
-from cfsql.nuisance.fitter import Fitter, Prediction, Task
+from cfsql.nuisance.fitter import Fitter
 from cfsql.nuisance.glm import FittedGLM
 from cfsql.nuisance.known import known_value
 from cfsql.nuisance.models import GLM, Cells, Known, Model
 from cfsql.nuisance.moments import on_masses
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Prediction, Task
 
 METHODS = ("odds", "valliant_dever", "elliott", "chen_li_wu", "calibration", "matching")
 # These need weights that add up to the population, and these keep the size of the weights.

@@ -33,10 +33,10 @@ from cfsql.inference.masses import Masses
 from cfsql.inference.outcomes import Expectations
 from cfsql.inference.weights import Weighting, share_of
 from cfsql.nuisance import support
-from cfsql.nuisance.fitter import Prediction, Task
 from cfsql.nuisance.known import known_chance
 from cfsql.nuisance.models import Cells, Known, Model
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Prediction, Task
 
 
 class Visit(NamedTuple):

@@ -10,9 +10,9 @@ from cfsql.builder.nodes import ONE, ZERO, Node, add, apply, both, number, only
 from cfsql.errors import SpecificationError
 from cfsql.inference.outcomes import Expectations
 from cfsql.nuisance.expansion import MOST_COLUMNS
-from cfsql.nuisance.fitter import Task
 from cfsql.nuisance.models import GLM
 from cfsql.nuisance.moments import Regression
+from cfsql.nuisance.tasks import Task
 
 TARGETED = ("tmle", "wreg", "bang_robins")
 # How near TMLE lets a prediction come to the bounds of a binary and of a continuous outcome.

@@ -28,10 +28,11 @@ from cfsql.engines.rows import SUM
 from cfsql.errors import PositivityError, SpecificationError, count
 from cfsql.inference.selection import Predictions, Ratio, Read, Selection, rest
 from cfsql.inference.setting import Setting
-from cfsql.nuisance.fitter import Fitter, Prediction, Task
+from cfsql.nuisance.fitter import Fitter
 from cfsql.nuisance.known import known_chance
 from cfsql.nuisance.models import Known, Model
 from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Prediction, Task
 
 Level = TypeVar("Level")
 

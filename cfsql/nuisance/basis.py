@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cfsql.builder.nodes import ONE, ZERO, Dummy, Node, both
+from cfsql.data import slips
 from cfsql.data.cohort import Cohort
 from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term
@@ -77,8 +78,8 @@ class Basis(Expansion):
             if isinstance(variable := variable_of(stack, part), Factor):
                 found.append(variable)
                 if part.form == "plain":
-                    stack.require_distinct_levels(variable)
-                    stack.require_no_number(variable)
+                    slips.require_distinct_levels(stack.catalog, variable)
+                    slips.require_no_number(stack.catalog, variable)
         return tuple(found)
 
     def _knots_of(self, variable: Variable, df: int) -> list[float]:

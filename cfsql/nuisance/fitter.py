@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
-from operator import attrgetter
-from typing import NamedTuple
 
 from cfsql import progress
 from cfsql.builder.nodes import (
-    EVERYONE,
     ONE,
     TRUE,
     ZERO,
@@ -26,19 +22,18 @@ from cfsql.builder.nodes import (
 )
 from cfsql.data.cohort import Cohort, key_of
 from cfsql.data.terms import Part, Term
-from cfsql.data.units import COUNT, FOLDS, Units
-from cfsql.data.values import check_probability, log_odds
+from cfsql.data.units import COUNT, Units
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, SpecificationError, count
 from cfsql.notes import Notes
-from cfsql.nuisance import cox, glm, learners, sampling, support, training
+from cfsql.nuisance import cox, flexible, glm, support
 from cfsql.nuisance.basis import Basis, variable_of
-from cfsql.nuisance.boxes import Boxes
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
 from cfsql.nuisance.models import BART, Cells, Learner, Model
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.support import MOST_CELLS, Group
+from cfsql.nuisance.tasks import Prediction, Task
 
 _MOST_SCORE_LEVELS = 100
 
@@ -51,29 +46,6 @@ class Memory:
     aliases: dict[Regression, tuple[dict[int, Array], Array]] = field(default_factory=dict)
     knots: dict[tuple[Node, Node, int], list[float]] = field(default_factory=dict)
     posteriors: dict[object, Posterior] = field(default_factory=dict)
-
-
-class Task(NamedTuple):
-    """What a model is asked to predict, and from which rows."""
-
-    name: str
-    description: str
-    response: Node
-    rows: Group
-    size: float
-    family: str = "binomial"
-    # In place of the case weight.
-    weight: Node | None = None
-    # Columns beside the model's own: as fitted, and as predicted from.
-    extra: tuple[tuple[Node, Node], ...] = ()
-
-
-class Prediction(NamedTuple):
-    node: Node
-    # What it tends to under separation, and the terms that would then be to blame.
-    limit: Node
-    suspects: tuple[str, ...] = ()
-    cells: Key = EVERYONE
 
 
 @dataclass
@@ -104,14 +76,14 @@ class Fitter:
         self.notes_aliases = True
         self._supported: list[tuple[set[Node], Node, Node]] = []
         self._factors: dict[Model, list[Factor]] = {}
-        self._everyone = cohort.people(cohort.design.samples).total()
+        self.everyone = cohort.people(cohort.design.samples).total()
 
     def is_pooled(self, model: Model) -> bool:
         """Whether one regression serves all arms. Cells are the same either way."""
         mentioned = any(self.cohort.stack.reads_treatment(text) for text in model.texts)
         return mentioned and not isinstance(model.given, Cells)
 
-    def _conditioned_on(self) -> list[Regressor]:
+    def conditioned_on(self) -> list[Regressor]:
         by = [Term(factor.text, (Part(factor.text, "factor"),)) for factor in self.cohort.by]
         scores = self.conditions.scores.items()
         found = self.basis.regressors([*by, *self.conditions.terms], is_added=True)
@@ -119,10 +91,10 @@ class Fitter:
 
     def regressors(self, model: Model, arm: int | None = None) -> list[Regressor]:
         found = [INTERCEPT, *replace(self.basis, arm=arm).regressors(model.terms)]
-        return found + self._added(model, found)
+        return found + self.added(model, found)
 
-    def _added(self, model: Model, own: Sequence[Regressor]) -> list[Regressor]:
-        wanted = {added.node: added for added in self._conditioned_on()} if model.is_default else {}
+    def added(self, model: Model, own: Sequence[Regressor]) -> list[Regressor]:
+        wanted = {added.node: added for added in self.conditioned_on()} if model.is_default else {}
         have = {regressor.node for regressor in own}
         return [added for node, added in wanted.items() if node not in have]
 
@@ -136,7 +108,7 @@ class Fitter:
             if model.is_default and self.conditions.parts:
                 read = {p.text: variable_of(stack, p).node for p in self.conditions.parts}
                 columns = [Regressor(node, text) for text, node in read.items()]
-                for column in self._varying_in_cells(columns, list(dict.fromkeys(factors))):
+                for column in self.varying_in_cells(columns, list(dict.fromkeys(factors))):
                     ((values,),) = self.cohort.rows.aggregate([("COUNT(DISTINCT {})", column.node)])
                     if values > _MOST_SCORE_LEVELS:
                         raise SpecificationError(
@@ -157,15 +129,15 @@ class Fitter:
         if isinstance(model.given, Cells):
             return self._cell_means(model, task, target)
         if isinstance(model.given, Learner):
-            return self._learned(model, task, target, arm)
+            return flexible.learned(self, model, task, target, arm)
         if isinstance(model.given, BART):
-            return self._sampled(model, task)
+            return flexible.sampled(self, model, task)
         regressors, wanted = (
             self.regressors(model, under)
             + [Regressor(pair[at], "the weights", is_added=True) for pair in task.extra]
             for at, under in enumerate([None, arm])
         )
-        return self._regress(regressors, wanted, task, target)
+        return self.regress(regressors, wanted, task, target)
 
     def fitted(self, regression: Regression, task: Task) -> glm.FittedGLM:
         if regression not in self.memory.fits:
@@ -176,7 +148,7 @@ class Fitter:
             )
         return self.memory.fits[regression]
 
-    def _regress(
+    def regress(
         self,
         regressors: list[Regressor],
         wanted: list[Regressor],
@@ -202,82 +174,6 @@ class Fitter:
         suspects = [] if solution.drift is None else fitted.drifting(regressors)
         node = fitted.at(tuple(regressor.node for regressor in wanted))
         return Prediction(node, fitted.limit(), tuple(regressor.term for regressor in suspects))
-
-    def _sampled(self, model: Model, task: Task) -> Prediction:
-        """A chance by BART, as the offset of a regression on all the rows with their weights."""
-        if model.option == "outcome_model":
-            raise SpecificationError(
-                "As `outcome_model`, BART serves `mean`, `effect` and `ignorability`, by the "
-                "estimators that take draws. For this question, use a regression or a learner."
-            )
-        assert self.units
-        cohort, units = self.cohort, self.units
-        regressors = self.regressors(model)
-        features = tuple(regressor.node for regressor in regressors[1:])
-        posterior = sampling.posterior_of(self, model, task, features)
-        assert isinstance(posterior, Boxes)
-        if (key := (posterior, cohort.rows.where)) not in units.columns:
-            units.columns[key] = units.attach_all(cohort.rows, features, posterior.central, 1)
-            units.learned[units.columns[key][0]] = None
-        (column,) = units.columns[key]
-        self.notes.add(*learners.scoring_notes(cohort, in_place=False))
-        link = log_odds(column, check_probability(cohort, column, TRUE, "BART", "a probability"))
-        return self._regress(regressors, regressors, task, None, link)
-
-    def _learned(
-        self, model: Model, task: Task, target: Group | None, arm: int | None
-    ) -> Prediction:
-        """A model of the weights is recalibrated, as its odds are divided by."""
-        assert self.units and isinstance(model.given, Learner)
-        cohort, estimator = self.cohort, model.given.estimator
-        is_risk, for_weights = task.family == "binomial", model.option != "outcome_model"
-        training.require_kind(estimator, model.option, is_risk, for_weights)
-        self.units.require_folds(cohort, FOLDS, f"The learner in `{model.option}`")
-        if target is not None:
-            self.require_support(model, task.rows, target, task.size, arm)
-        added = self._added(model, self.basis.regressors(model.terms))
-        by_name = training.reads_names(estimator)
-        if added and training.drops_columns(estimator):
-            self._warn_of_lacking(
-                model, added, "Give its ColumnTransformer remainder='passthrough'"
-            )
-        (features, layout), (wanted, _) = (
-            replace(self.basis, arm=under).features(model.terms, by_name, added)
-            for under in (None, arm)
-        )
-        where = task.rows.where
-        where = learners.balanced(cohort, task.response, where) if for_weights else where
-        lesson = learners.Lesson(
-            id(estimator),
-            tuple(features),
-            task.response,
-            task.weight or self.c,
-            where,
-            cohort.rows.where,
-        )
-        seed = cohort.stack.roles.seed
-        progress.step(f"cross-fitting {task.description}")
-        column, notes = learners.cross_fit(
-            cohort,
-            self.units,
-            learners.CrossFit(
-                estimator,
-                lesson,
-                layout,
-                tuple(wanted),
-                for_weights,
-                is_risk,
-                seed,
-                task.description,
-            ),
-        )
-        self.notes.add(*notes)
-        if not for_weights:
-            return Prediction(column, column)
-        name = type(estimator).__name__
-        link = log_odds(column, check_probability(cohort, column, TRUE, name, "a probability"))
-        regressors = [INTERCEPT, Regressor(link, name, is_added=True)]
-        return self._regress(regressors, regressors, task, None)
 
     def note_aliases(
         self, regressors: Sequence[Regressor], aliases: Mapping[int, Array], task: Task
@@ -353,12 +249,12 @@ class Fitter:
         if len(columns) > 1 and not any(
             columns <= c and rows == (s, t) for c, s, t in self._supported
         ):
-            aliases, centre = self._aliases(regressors, source.where, size)
+            aliases, centre = self.aliases(regressors, source.where, size)
             wanted = self.regressors(model, arm)
             support.require_aliases_hold(self.cohort, wanted, aliases, centre, source, target)
             self._supported.append((columns, *rows))
 
-    def _aliases(
+    def aliases(
         self, regressors: Sequence[Regressor], where: Node, size: float
     ) -> tuple[dict[int, Array], Array]:
         columns = tuple(regressor.node for regressor in regressors)
@@ -367,38 +263,7 @@ class Fitter:
             self.memory.aliases[regression] = glm.aliases_of(self.cohort.rows, regression, size)
         return self.memory.aliases[regression]
 
-    def warn_if_lacking(self, model: Model) -> None:
-        """A model given as terms is used as it is, even if it ignores what the question reads."""
-        stack = self.cohort.stack
-        named = {part.text for term in model.terms for part in term.parts}
-        wanted = [added for added in self._conditioned_on() if added.term not in named]
-        if model.is_default or not wanted or model.known_values:
-            return
-        if isinstance(model.given, Cells):
-            lacking = self._varying_in_cells(wanted, self.factors(model))
-        else:
-            terms = [
-                t for t in model.terms if not any(stack.reads_treatment(p.text) for p in t.parts)
-            ]
-            own = [INTERCEPT, *self.basis.regressors(terms)]
-            # Columns span no more than their number, which spares a wide pass for a fine `by`.
-            terms_wanted = groupby(wanted, attrgetter("term"))
-            wanted = [
-                added for _, columns in terms_wanted for added in islice(columns, 2 * len(own))
-            ]
-            aliases, _ = self._aliases(own + wanted, TRUE, self._everyone)
-            lacking = [added for at, added in enumerate(wanted, len(own)) if at not in aliases]
-        if lacking:
-            self._warn_of_lacking(model, lacking, "Add it to the model's terms")
-
-    def _warn_of_lacking(self, model: Model, lacking: Sequence[Regressor], remedy: str) -> None:
-        names = ", ".join(dict.fromkeys(f"`{added.term}`" for added in lacking))
-        self.notes.warn(
-            f"`{model.option}` lacks {names}, which the question conditions on, so the estimates "
-            f"may be biased. {remedy}."
-        )
-
-    def _varying_in_cells(
+    def varying_in_cells(
         self, columns: Sequence[Regressor], factors: Sequence[Factor]
     ) -> list[Regressor]:
         measures = [("MAX({0}) - MIN({0})", column.node) for column in columns]

@@ -19,7 +19,8 @@ from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.training import resampled
 
 if TYPE_CHECKING:
-    from cfsql.nuisance.fitter import Fitter, Task
+    from cfsql.nuisance.fitter import Fitter
+    from cfsql.nuisance.tasks import Task
 
 # A BART of who is in a sample or an arm is fitted on at most so many rows of each class.
 MOST_OF_A_CLASS = 5_000

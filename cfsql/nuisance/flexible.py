@@ -1,0 +1,91 @@
+"""Predictions by a learner or by BART, as a column of the numbered stack."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from cfsql import progress
+from cfsql.builder.nodes import TRUE
+from cfsql.data.units import FOLDS
+from cfsql.data.values import check_probability, log_odds
+from cfsql.errors import SpecificationError
+from cfsql.nuisance import learners, sampling, training
+from cfsql.nuisance.boxes import Boxes
+from cfsql.nuisance.expansion import INTERCEPT, Regressor
+from cfsql.nuisance.models import Learner, Model
+from cfsql.nuisance.omissions import warn_of_lacking
+from cfsql.nuisance.support import Group
+from cfsql.nuisance.tasks import Prediction, Task
+
+if TYPE_CHECKING:
+    from cfsql.nuisance.fitter import Fitter
+
+
+def sampled(fitter: Fitter, model: Model, task: Task) -> Prediction:
+    """A chance by BART, as the offset of a regression on all the rows with their weights."""
+    if model.option == "outcome_model":
+        raise SpecificationError(
+            "As `outcome_model`, BART serves `mean`, `effect` and `ignorability`, by the "
+            "estimators that take draws. For this question, use a regression or a learner."
+        )
+    assert fitter.units
+    cohort, units = fitter.cohort, fitter.units
+    regressors = fitter.regressors(model)
+    features = tuple(regressor.node for regressor in regressors[1:])
+    posterior = sampling.posterior_of(fitter, model, task, features)
+    assert isinstance(posterior, Boxes)
+    if (key := (posterior, cohort.rows.where)) not in units.columns:
+        units.columns[key] = units.attach_all(cohort.rows, features, posterior.central, 1)
+        units.learned[units.columns[key][0]] = None
+    (column,) = units.columns[key]
+    fitter.notes.add(*learners.scoring_notes(cohort, in_place=False))
+    link = log_odds(column, check_probability(cohort, column, TRUE, "BART", "a probability"))
+    return fitter.regress(regressors, regressors, task, None, link)
+
+
+def learned(
+    fitter: Fitter, model: Model, task: Task, target: Group | None, arm: int | None
+) -> Prediction:
+    """A model of the weights is recalibrated, as its odds are divided by."""
+    assert fitter.units and isinstance(model.given, Learner)
+    cohort, estimator = fitter.cohort, model.given.estimator
+    is_risk, for_weights = task.family == "binomial", model.option != "outcome_model"
+    training.require_kind(estimator, model.option, is_risk, for_weights)
+    fitter.units.require_folds(cohort, FOLDS, f"The learner in `{model.option}`")
+    if target is not None:
+        fitter.require_support(model, task.rows, target, task.size, arm)
+    added = fitter.added(model, fitter.basis.regressors(model.terms))
+    by_name = training.reads_names(estimator)
+    if added and training.drops_columns(estimator):
+        warn_of_lacking(fitter, model, added, "Give its ColumnTransformer remainder='passthrough'")
+    (features, layout), (wanted, _) = (
+        replace(fitter.basis, arm=under).features(model.terms, by_name, added)
+        for under in (None, arm)
+    )
+    where = task.rows.where
+    where = learners.balanced(cohort, task.response, where) if for_weights else where
+    lesson = learners.Lesson(
+        id(estimator),
+        tuple(features),
+        task.response,
+        task.weight or fitter.c,
+        where,
+        cohort.rows.where,
+    )
+    seed = cohort.stack.roles.seed
+    progress.step(f"cross-fitting {task.description}")
+    column, notes = learners.cross_fit(
+        cohort,
+        fitter.units,
+        learners.CrossFit(
+            estimator, lesson, layout, tuple(wanted), for_weights, is_risk, seed, task.description
+        ),
+    )
+    fitter.notes.add(*notes)
+    if not for_weights:
+        return Prediction(column, column)
+    name = type(estimator).__name__
+    link = log_odds(column, check_probability(cohort, column, TRUE, name, "a probability"))
+    regressors = [INTERCEPT, Regressor(link, name, is_added=True)]
+    return fitter.regress(regressors, regressors, task, None)
