@@ -5,9 +5,11 @@ from __future__ import annotations
 import atexit
 import os
 import re
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -63,13 +65,23 @@ def _quoted(value: str) -> str:
     return exp.Literal.string(value).sql("duckdb")
 
 
-def _open(resources: ExitStack) -> duckdb.DuckDBPyConnection:
-    spill = resources.enter_context(tempfile.TemporaryDirectory(prefix="cfsql-"))
-    connection = duckdb.connect(
-        config={"python_enable_replacements": False, "temp_directory": spill}
+@cache
+def _spill_folders(process: int) -> str:
+    """A folder that only this user can read, for as long as the process lasts."""
+    folder = tempfile.mkdtemp(prefix="cfsql-")
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == process else None)
+    return folder
+
+
+def _new_spill_folder() -> str:
+    """DuckDB makes it at its first spill, and removes it as the database closes."""
+    return os.path.join(_spill_folders(os.getpid()), secrets.token_hex(8))
+
+
+def _open() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(
+        config={"python_enable_replacements": False, "temp_directory": _new_spill_folder()}
     )
-    resources.callback(connection.close)
-    return connection
 
 
 def _open_file(path: str) -> duckdb.DuckDBPyConnection:
@@ -84,9 +96,7 @@ def _open_file(path: str) -> duckdb.DuckDBPyConnection:
 @cache
 def _shared_database(process: int) -> duckdb.DuckDBPyConnection:
     """One empty database for each process, as opening one costs more than a small analysis."""
-    resources = ExitStack()
-    atexit.register(lambda: resources.close() if os.getpid() == process else None)
-    return _open(resources)
+    return _open()
 
 
 class DuckDB(Engine):
@@ -112,11 +122,14 @@ class DuckDB(Engine):
         if con is not None:
             self.connection = _open_file(con)
         elif memory_limit is not None:
-            self.connection = _open(self._resources)
+            self.connection = _open()
         else:
             self.connection = _shared_database(os.getpid()).cursor()
         self._resources.callback(self.connection.close)
         self.query("SET enable_progress_bar = false")
+        if con is not None and memory_limit is not None:
+            with suppress(EngineError):  # another connection has spilled, and that settles it
+                self.query(f"SET temp_directory = {_quoted(_new_spill_folder())}")
         if memory_limit is not None:
             # Other connections of this process to the same file share the limit.
             ((before,),) = self.query("SELECT current_setting('memory_limit')")
