@@ -446,12 +446,18 @@ def beneath(roots: Iterable[Node]) -> Iterator[Node]:
 def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """Each node that the roots lead to, once, and after all that it leads to."""
     seen: set[Node] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            pending.extend((child, False) for child in reversed(list(inputs(node))))
+    path: list[Node] = []
+    unread: list[Iterator[Node]] = [iter(list(roots))]
+    while unread:
+        for node in unread[-1]:
+            if node not in seen:
+                seen.add(node)
+                if below := inputs(node):
+                    path.append(node)
+                    unread.append(iter(below))
+                    break
+                yield node
+        else:
+            unread.pop()
+            if path:
+                yield path.pop()

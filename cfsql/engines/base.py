@@ -90,6 +90,10 @@ class Engine(ABC):
         self._materialise(name, sql)
         return name
 
+    def materialise_apart(self, purpose: str, sql: str) -> str:
+        """As `materialise`, for short-lived relations of which each may read all the earlier."""
+        return self.materialise(purpose, sql)
+
     def load(self, purpose: str, frame: pa.Table) -> str:
         """Take a frame in as a temporary relation, and give its name."""
         name = self._new_name(purpose)

@@ -84,6 +84,13 @@ class Spark(Engine):
     def _materialise(self, name: str, sql: str) -> None:
         self.query(f"CACHE TABLE {name} AS {sql}")
 
+    def materialise_apart(self, purpose: str, sql: str) -> str:
+        """A cached table keeps its whole plan, so such a chain would double it at each step."""
+        name = self._new_name(purpose)
+        with self._translated():
+            self._session.sql(sql).localCheckpoint().createTempView(name)
+        return name
+
     def _load(self, name: str, frame: pa.Table) -> None:
         with self._translated():
             self._session.createDataFrame(frame).createTempView(name)
