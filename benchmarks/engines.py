@@ -1,4 +1,4 @@
-"""Times a doubly robust Brier score inside each engine, and measures what reaches the client.
+"""Times an analysis inside each engine against pulling its rows, and counts what comes back.
 
     python -m benchmarks.engines [postgres] [spark] [duckdb]
 
@@ -6,29 +6,19 @@ It starts its own servers. A 1,000-row trial is carried to a target, all in one 
 """
 
 import argparse
-import json
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-import polars as pl
-
 import cfsql
-from benchmarks.data import COVARIATES, cohort
+from benchmarks.data import COVARIATES, with_trial
+from benchmarks.peers import carried_brier
+from benchmarks.timing import apart, scan_sql, timed
 from tests import clients, servers
 
-SCAN = f"SELECT {', '.join(f'sum({name})' for name in [*COVARIATES, 's', 'a', 'y', 'g'])} FROM icu"
-
-
-def table(target_rows):
-    data = cohort(target_rows + 1000, clinical=True)
-    return data.with_columns(s=(pl.int_range(pl.len()) < 1000).cast(int))
+SCAN = scan_sql("icu", [*COVARIATES, "s", "a", "y", "g"])
 
 
 def ours(con):
@@ -39,17 +29,7 @@ def ours(con):
 
 def script(data):
     """The estimate alone, from a pandas frame."""
-    from sklearn.linear_model import LogisticRegression
-
-    def chance(rows, response):
-        model = LogisticRegression(C=np.inf, solver="newton-cholesky")
-        return model.fit(x[rows], response[rows]).predict_proba(x)[:, 1]
-
-    x, y, g = data[COVARIATES].to_numpy(), data.y.to_numpy(), data.g.to_numpy()
-    trial, untreated = (data.s == 1).to_numpy(), (data.a == 0).to_numpy()
-    p, e, mu = chance(slice(None), trial), chance(trial, untreated), chance(trial & untreated, y)
-    expected, r = mu * (1 - 2 * g) + g * g, trial * untreated * (1 - p) / (p * e)
-    return expected[~trial].mean() + np.average((y - g) ** 2 - expected, weights=r)
+    return carried_brier(data, data[COVARIATES], "newton-cholesky")
 
 
 def pull(client):
@@ -66,16 +46,6 @@ def pull(client):
     with dbapi.connect(client.con) as con, con.cursor() as cursor:
         cursor.execute("SELECT * FROM icu")
         return cursor.fetch_arrow_table().to_pandas()
-
-
-def seconds(work):
-    """The quicker of two runs."""
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 @contextmanager
@@ -103,16 +73,9 @@ def counting_proxy(uri):
 
 
 def traffic(uri):
-    """In a new process, so that its peak memory is the analysis's own."""
     with counting_proxy(uri) as (proxy, sizes):
-        command = [sys.executable, "-m", "benchmarks.engines", "--client", proxy]
-        megabytes = json.loads(subprocess.check_output(command))
-    return f"{sum(sizes):,} bytes came back; the client's peak memory was {megabytes} MB"
-
-
-def peak_megabytes():
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) // 1024
+        _, megabytes = apart(ours, proxy)
+    return f"{sum(sizes):,} bytes came back; the client's peak memory was {megabytes:.0f} MB"
 
 
 @contextmanager
@@ -132,25 +95,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=list(clients.CLIENTS))
     parser.add_argument("--rows", type=int, nargs="+", default=[200_000, 2_000_000])
-    parser.add_argument("--client", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.client:
-        ours(arguments.client)
-        print(peak_megabytes())
-        return
     print("| Engine | Target rows | cfsql, s | Bare scan, s | Pull and scikit-learn, s |")
     for engine in arguments.engines:
         with server(engine) as con:
             for rows in arguments.rows:
                 with clients.CLIENTS[engine](con) as client:
                     client.rows("DROP TABLE IF EXISTS icu")
-                    client.put("icu", table(rows))
+                    client.put("icu", with_trial(rows))
                     measure(client, rows)
 
 
 def measure(client, rows):
     works = [lambda: ours(client.con), lambda: client.rows(SCAN), lambda: script(pull(client))]
-    times = " | ".join(f"{seconds(work):.2f}" for work in works)
+    times = " | ".join(f"{min(timed(work)[0] for _ in range(2)):.2f}" for work in works)
     print(f"| {client.dialect} | {rows:,} | {times} |", flush=True)
     if client.dialect == "postgres":
         print(traffic(client.con), flush=True)

@@ -75,9 +75,7 @@ def _valid(tables, by):
 
 def censoring(runs):
     """Informative censoring and a competing event, under an arm and under an uptake."""
-    cells = [
-        (s, w) for s in ("observational", "transport") for w in ("neither", "outcome", "weights")
-    ]
+    cells = [("transport", "neither"), ("observational", "outcome"), ("observational", "weights")]
     tables = [t for cell in cells for rng in generators(runs) for t in censoring_run(rng, *cell)]
     return _valid(tables, ["setting"])
 

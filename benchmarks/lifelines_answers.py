@@ -1,4 +1,4 @@
-"""Writes tests/saved/lifelines.json: what lifelines gives on simulated follow-up.
+"""Writes tests/lifelines.json: what lifelines gives on simulated follow-up.
 
 python -m benchmarks.lifelines_answers
 
@@ -44,4 +44,4 @@ def answers(step):
 
 if __name__ == "__main__":
     found = {"lifelines": lifelines.__version__, "untied": answers(0), "tied": answers(0.25)}
-    Path("tests/saved/lifelines.json").write_text(json.dumps(found) + "\n")
+    Path("tests/lifelines.json").write_text(json.dumps(found) + "\n")

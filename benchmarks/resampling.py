@@ -1,19 +1,14 @@
-"""Times 1,000 refitting replicates of a doubly robust Brier score against a scikit-learn loop.
+"""Refitting replicates of a doubly robust Brier score, against a scikit-learn loop."""
 
-python -m benchmarks.resampling [--rows 10000] [--replicates 1000]
-"""
-
-import argparse
-import statistics
-import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 import cfsql
 from benchmarks.data import COVARIATES, cohort
-from benchmarks.speed import SOLVERS
+from benchmarks.timing import SOLVERS, in_turn, timed
 
 
 def ours(data, replicates):
@@ -37,42 +32,14 @@ def theirs(data, replicates, solver):
     return np.std(estimates, ddof=1)
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    found = function(*arguments)
-    return time.perf_counter() - start, found
-
-
-def peak_megabytes(data, replicates):
+def measure(rows, replicates):
+    """The loop's seconds, cfsql's, and the peak megabytes of its arrays."""
+    data = cohort(rows)
     tracemalloc.start()
     ours(data, replicates)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return peak / 1e6
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000)
-    parser.add_argument("--replicates", type=int, default=1000)
-    rows, replicates = vars(parser.parse_args()).values()
-    print("| Covariates | cfsql, s | Loop, s | Ratio | Errors' ratio | MB | MB, 5 times as many |")
-    print("|---|---|---|---|---|---|---|")
-    for kind in ("standard normal", "clinical"):
-        data = cohort(rows, clinical=kind == "clinical")
-        memory = [peak_megabytes(data, times) for times in (replicates, 5 * replicates)]
-        solver = min(SOLVERS, key=lambda solver: timed(theirs, data, 10, solver)[0])
-        runs = [
-            (timed(ours, data, replicates), timed(theirs, data, replicates, solver))
-            for _ in range(3)
-        ]
-        own, other = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
-        times = f"{own:.2f} | {other:.2f} ({solver}) | {other / own:.1f}"
-        errors = runs[0][0][1] / runs[0][1][1]
-        print(
-            f"| {kind} | {times} | {errors:.2f} | {memory[0]:.0f} | {memory[1]:.0f} |", flush=True
-        )
-
-
-if __name__ == "__main__":
-    main()
+    solver = min(SOLVERS, key=lambda solver: timed(theirs, data, 10, solver)[0])
+    sides = partial(timed, theirs, data, replicates, solver), partial(timed, ours, data, replicates)
+    (other, _), (own, _) = in_turn(*sides, budget=15)
+    return other, own, peak / 1e6

@@ -1,71 +1,182 @@
-"""Times a censored outcome against a plain one, and strategies as their visits grow.
+"""Each speed goal as a ratio, measured in one run.
 
-python -m benchmarks.follow_up_speed [--rows 1000000] [censoring] [strategies]
+A function yields a `Ratio` for each of its goals. The two sides of a ratio run in turn.
 """
 
-import argparse
-import statistics
-import tempfile
-import time
+import operator
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import cfsql
-from benchmarks import follow_up, lives
+from benchmarks import data, follow_up, lives, resampling, tasks, trees
+from benchmarks.data import COVARIATES
+from benchmarks.tasks import CARRIED, TASKS
+from benchmarks.timing import apart, in_turn, peer, scan, table_head, table_row, timed
 
-COVARIATES = [f"x{at}" for at in range(1, 11)]
-VISITS = 6
-
-
-def timed(path, ask, **roles):
-    start = time.perf_counter()
-    with cfsql.Study(path, treatment="a", **roles) as study:
-        ask(study)
-    return time.perf_counter() - start
+MILLION = 1_000_000
+_READ = [*COVARIATES, "a", "y", "g"]
+_HOLDS = {"≥": operator.ge, "≤": operator.le}
 
 
-def censoring(path, rows):
-    """By `dr`, on 10 covariates. Every time is distinct, which is the costly case."""
-    lives.censored(np.random.default_rng(0), rows, others=8).write_parquet(path)
-    print("| Question | Censored, s | Plain, s | Ratio |\n|---|---|---|---|")
-    for label, ask in {
-        "An effect": lambda s: s.effect(1),
-        "Brier score": lambda s: s.evaluate("g", 0, metrics="mse"),
-        "Brier score and AUC": lambda s: s.evaluate("g", 0),
-    }.items():
-        outcomes = (follow_up.EVENT, "status = 1 AND time <= 2")
-        runs = [
-            [timed(path, ask, outcome=y, covariates=COVARIATES) for y in outcomes] for _ in range(6)
+class Ratio(NamedTuple):
+    label: str
+    top: float
+    bottom: float
+    sign: str
+    goal: float
+    note: str = ""
+
+
+class Bench:
+    def __init__(self, folder, peers):
+        self.folder, self.peers = Path(folder), peers
+        self.cohort = cache(self._cohort)
+
+    def _cohort(self, rows, clinical=True):
+        return data.write(self.folder / f"{rows}-{clinical}.parquet", rows, clinical=clinical)
+
+    def against(self, name, task, path):
+        """The peer's seconds, cfsql's, and how far their estimates lie apart."""
+        with peer(self.peers, name, path, COVARIATES) as theirs:
+            (top, their), (bottom, our) = in_turn(theirs, asking(task, path), repeats=7)
+        return top, bottom, f"estimates differ by {abs(their - our):.0e}"
+
+
+def asking(task, path, **options):
+    return partial(timed, tasks.answer, task, path, COVARIATES, options)
+
+
+def seconds(*sides, **options):
+    return [own for own, _ in in_turn(*sides, **options)]
+
+
+def peers(bench):
+    auc = TASKS["auc"]._replace(arguments=TASKS["auc"].arguments | {"metrics": "auc"})
+    for label, name, task, clinical, goal in [
+        ("A scikit-learn script / Brier score", "brier", TASKS["brier"], True, 2),
+        ("The same, on standard normal covariates", "brier", TASKS["brier"], False, 2),
+        ("That script's weighted `roc_auc_score` / AUC", "auc", auc, True, 1),
+        ("causallib's AIPW / effect", "causallib", TASKS["effect"], True, 3),
+        ("DoubleML's IRM / effect", "doubleml", TASKS["effect"], True, 10),
+    ]:
+        top, bottom, note = bench.against(name, task, bench.cohort(MILLION, clinical))
+        yield Ratio(label, top, bottom, "≥", goal, note)
+
+
+def small(bench):
+    theirs, ours, note = bench.against("brier", TASKS["brier"], bench.cohort(1000))
+    yield Ratio("Brier score / the script, at 1,000 rows", ours, theirs, "≤", 5, note)
+
+
+def imports(bench):
+    sides = [
+        partial(timed, subprocess.check_call, [sys.executable, "-c", f"import {names}"])
+        for names in ("cfsql", "duckdb, polars, sqlglot")
+    ]
+    yield Ratio(
+        "`import cfsql` / duckdb, polars and sqlglot", *seconds(*sides, repeats=9), "≤", 1.5
+    )
+
+
+def transport(bench):
+    data.with_trial(1_500_000).write_parquet(path := str(bench.folder / "carried.parquet"))
+    top, bottom, note = bench.against("zepid", CARRIED, path)
+    yield Ratio("zEpid's AIPSW / effect, from 1,000 rows to 1.5M", top, bottom, "≥", 10, note)
+
+
+def scans(bench):
+    for rows in (MILLION, 10 * MILLION):
+        path = bench.cohort(rows)
+        sides = [asking(TASKS["brier"], path), asking(TASKS["auc"], path)]
+        brier, both, bare = seconds(*sides, partial(timed, scan, path, _READ))
+        yield Ratio(f"Brier score / a bare scan, at {rows // MILLION}M rows", brier, bare, "≤", 4)
+        yield Ratio("The same, with the AUC", both, bare, "≤", 8)
+
+
+def diagnostics(bench):
+    sides = [asking(TASKS[name], bench.cohort(MILLION)) for name in ("tilts", "balance", "brier")]
+    tilts, balance, brier = seconds(*sides)
+    yield Ratio("21 tilts / one Brier score", tilts, brier, "≤", 4)
+    yield Ratio("`balance` / one Brier score", balance, brier, "≤", 1)
+
+
+def bootstrap(bench):
+    theirs, ours, megabytes = resampling.measure(10_000, 1000)
+    note = f"arrays peak at {megabytes:.0f} MB"
+    yield Ratio("A scikit-learn loop / 1,000 replicates of 10,000 rows", theirs, ours, "≥", 5, note)
+
+
+def bart(bench):
+    for label, is_binary, goal in [
+        ("stochtree / 1,000 BART draws over 1.5M rows", False, 50),
+        ("The same, for a binary outcome", True, 15),
+    ]:
+        (theirs, ours, gap, peak), _ = apart(trees.measure, 1_500_000, is_binary)
+        yield Ratio(
+            label, theirs, ours, "≥", goal, f"draws differ by {gap:.0e}; {peak / 1000:.2f} GB"
+        )
+
+
+def censoring(bench):
+    """Every time is distinct, which is the costly case."""
+    path = bench.folder / "censored.parquet"
+    lives.censored(np.random.default_rng(0), MILLION, others=8).write_parquet(path)
+    covariates = [f"x{at}" for at in range(1, 11)]
+    for label, name in [
+        ("A censored effect / a plain one", "effect"),
+        ("The same, for Brier", "brier"),
+    ]:
+        sides = [
+            partial(
+                timed, tasks.answer, TASKS[name]._replace(roles={"outcome": y}), path, covariates
+            )
+            for y in (follow_up.EVENT, "status = 1 AND time <= 2")
         ]
-        own, plain = map(statistics.median, zip(*runs[1:], strict=True))
-        print(f"| {label} | {own:.2f} | {plain:.2f} | {own / plain:.1f} |", flush=True)
+        yield Ratio(label, *seconds(*sides), "≤", 4)
 
 
-def strategies(path, rows):
-    """A dynamic strategy against a sustained one, by `dr`, over 6 visits with censoring."""
+def strategies(bench):
+    """A dynamic strategy against a sustained one, over 6 visits with censoring."""
     _, never, dynamic = follow_up.STRATEGIES
-    roles = {"id": "id", "visit": "visit", "covariates": ["z", "l"]}
-    roles["outcome"] = cfsql.Event("time", "status", VISITS)
-    print("| Visits | People | Seconds | For each million visits |\n|---|---|---|---|")
-    for wanted in (rows, 3 * rows, 10 * rows):
-        table = lives.visits(np.random.default_rng(0), people := int(wanted / 3.16), count=VISITS)
-        table.write_parquet(path)
-        took = statistics.median(
-            timed(path, lambda s: s.effect(dynamic, never), **roles) for _ in range(3)
-        )
-        print(
-            f"| {table.height:,} | {people:,} | {took:.1f} | {took / table.height * 1e6:.2f} |",
-            flush=True,
-        )
+    roles = {"id": "id", "visit": "visit", "outcome": cfsql.Event("time", "status", 6)}
+    task = tasks.Task("effect", {"under": dynamic, "versus": never}, roles=roles)
+    found = []
+    for visits in (10 * MILLION, MILLION):
+        table = lives.visits(np.random.default_rng(0), int(visits / 3.16), count=6)
+        table.write_parquet(path := bench.folder / "visits.parquet")
+        found += seconds(partial(timed, tasks.answer, task, path, ["z", "l"]), budget=10)
+    yield Ratio("A strategy's effect at 10M visits / at 1M", *found, "≤", 15)
 
 
-if __name__ == "__main__":
-    studies = {own.__name__: own for own in (censoring, strategies)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="*", default=list(studies))
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.studies:
-            print(studies[name].__doc__)
-            studies[name](f"{folder}/data.parquet", arguments.rows)
+def memory(bench):
+    (large, peak), (little, _) = (
+        apart(asking(TASKS["auc"], bench.cohort(rows), memory_limit="2GB"))
+        for rows in (50 * MILLION, 5 * MILLION)
+    )
+    label = 'Brier and AUC at 50M rows / at 5M, under `memory_limit="2GB"`'
+    yield Ratio(label, large[0], little[0], "≤", 15)
+    yield Ratio("The process's peak there, in GB / the limit", peak / 1000, 2, "≤", 1.5)
+
+
+NEED_PEERS = {own.__name__: own for own in (peers, transport, small)}
+GOALS = NEED_PEERS | {
+    own.__name__: own
+    for own in (imports, scans, diagnostics, bootstrap, bart, censoring, strategies, memory)
+}
+
+
+def run(folder, chosen):
+    """Gives whether every goal was met."""
+    bench, verdicts = Bench(folder, chosen.peers), []
+    table_head("Ratio of", "Seconds", "Ratio", "Goal", "Note")
+    for name in chosen.goals:
+        for label, top, bottom, sign, goal, note in GOALS[name](bench):
+            verdicts.append(_HOLDS[sign](top / bottom, goal))
+            ratio = f"{top / bottom:.1f}" + ("" if verdicts[-1] else ", **missed**")
+            table_row(label, f"{top:.3g} / {bottom:.3g}", ratio, f"{sign} {goal}", note)
+    return all(verdicts)

@@ -11,6 +11,9 @@ from tests.clients import CLIENTS
 # DuckDB computes on arrays when the stack fits in memory, and wholly in SQL when it does not.
 ENGINES = ["duckdb", "duckdb-sql", "postgres", "spark"]
 
+# The workers already fill the cores, and OpenMP's threads would spin against them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too, as CI does")

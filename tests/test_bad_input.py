@@ -73,7 +73,11 @@ BAD_STUDIES = [
     ({"a": (pl.col("x2") > 0).cast(int)}, {}, "Positivity fails: .* target rows.*`x2`"),
     (spoil("x1", 9, IN_TARGET), STACKED, "Positivity fails.*`x1` \\(in `selection_model`\\)"),
     ({"y": pl.col("x1") > 0}, {}, "does not converge.*`x1`"),
-    ({"row": (pl.col("row") // 4).cast(str)}, {"covariates": ["row"]}, "`row` = .*other levels"),
+    (
+        {"row": "r" + (pl.col("row") // 4).cast(str)},
+        {"covariates": ["row"]},
+        "`row` = .*other levels",
+    ),
     ({"day": pl.date(2020, 1, 1)}, {"covariates": ["day"]}, "`day` must be a number"),
 ]
 

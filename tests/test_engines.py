@@ -51,7 +51,10 @@ def test_agreement_on_the_stroke_trial(request, public, engine):
 
 
 def on_a_cluster(folder):
-    with servers.spark("local-cluster[2,1,1024]", {"spark.sql.shuffle.partitions": "4"}) as session:
+    quick_start = servers.SMALL_DATA["spark.driver.extraJavaOptions"]
+    settings = {f"spark.{own}.extraJavaOptions": quick_start for own in ("driver", "executor")}
+    settings["spark.sql.shuffle.partitions"] = "4"
+    with servers.spark("local-cluster[2,1,1024]", settings) as session:
         found = stroke_trial(folder, session, ["joint"])
         late = cfsql.Study(DATA, con=session, **ROLES)
         assert session._jsc.sc().getExecutorMemoryStatus().size() == 3  # and the driver

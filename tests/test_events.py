@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 
 EVENT = Event("time", "status", 2, competing=2)
 TIMED = {"outcome": EVENT, "treatment": "a", "source": "s", "covariates": ["x1", "x2"]}
-LIFELINES = json.loads((Path(__file__).parent / "saved/lifelines.json").read_text())
+LIFELINES = json.loads((Path(__file__).parent / "lifelines.json").read_text())
 
 
 @cache

@@ -21,7 +21,7 @@ def evaluation(opened, **options):
 
 
 @pytest.mark.local
-@pytest.mark.parametrize("split", on_spark([None, 0.6], [0.6]))
+@pytest.mark.parametrize("split", [None, 0.6])
 def test_row_order(study, split):
     data = simulate()
     shuffled = data.sample(fraction=1, shuffle=True, seed=1)
@@ -66,9 +66,7 @@ def test_relabelling_three_arms_and_levels(study):
 
 
 @pytest.mark.local
-@pytest.mark.parametrize(
-    "options", on_spark([{}, {"trim": 1.5}, {"trim_quantile": 0.9}], [{"trim_quantile": 0.9}])
-)
+@pytest.mark.parametrize("options", [{}, {"trim": 1.5}, {"trim_quantile": 0.9}])
 def test_a_frequency_is_so_many_copies(study, options):
     data = simulate()
     copies = data[np.repeat(np.arange(data.height), data["f"].to_numpy())]

@@ -1,0 +1,89 @@
+"""Clocks, peak memory, and the peers' process."""
+
+import json
+import multiprocessing
+import statistics
+import subprocess
+import time
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+SOLVERS = ("lbfgs", "newton-cholesky")
+
+
+def timed(function, *arguments):
+    """The seconds, and what the function gave."""
+    start = time.perf_counter()
+    found = function(*arguments)
+    return time.perf_counter() - start, found
+
+
+def in_turn(*sides, repeats=5, budget=20):
+    """Each side's median seconds and last answer. A side gives both, as `timed` does.
+
+    A first round warms the sides up, and counts only if it alone has spent the budget.
+    """
+    rounds = []
+    while len(rounds) <= repeats and sum(run[0] for own in rounds for run in own) < budget:
+        rounds.append([side() for side in sides])
+    return [
+        (statistics.median(seconds for seconds, _ in runs), runs[-1][1])
+        for runs in zip(*rounds[1:] or rounds, strict=True)
+    ]
+
+
+def scan(path, columns):
+    """The sum of each column, by DuckDB. No analysis can read less."""
+    return duckdb.sql(scan_sql(f"'{path}'", columns)).fetchall()
+
+
+def scan_sql(table, columns):
+    sums = [f"max({name})" if name == "site" else f"sum({name})" for name in columns]
+    return f"SELECT {', '.join(sums)} FROM {table}"
+
+
+def peak_megabytes(process="self"):
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def _with_peak(function, arguments):
+    warnings.simplefilter("ignore")
+    return function(*arguments), peak_megabytes()
+
+
+def apart(function, *arguments, limit=None):
+    """What a function gives in a new process, and that process's peak megabytes."""
+    with multiprocessing.get_context("spawn").Pool(1) as own:
+        return own.apply_async(_with_peak, (function, arguments)).get(limit)
+
+
+@contextmanager
+def peer(python, name, path, covariates):
+    """A side for `in_turn`: a function of `peers.py`, by the faster of two solvers."""
+    command = [python, str(Path(__file__).with_name("peers.py"))]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+
+        def ask(solver, rows=None):
+            request = [name, path, covariates, solver, rows]
+            print(json.dumps(request), file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            time.sleep(0.2)  # for its BLAS threads to stop spinning
+            return answer
+
+        ask(SOLVERS[1], 1000)
+        solver = min(SOLVERS, key=lambda solver: ask(solver, 100_000)[0])
+        yield lambda: ask(solver)
+
+
+def table_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def table_head(*names):
+    table_row(*names)
+    print("|---" * len(names) + "|")
