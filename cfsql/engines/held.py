@@ -75,6 +75,7 @@ class HeldRows:
         self._kept: dict[Node, list[Vector]] = {}
         self._meeting: dict[Node, list[Vector]] = {}
         self._ties: dict[tuple[Node, ...], kernel.Ties] = {}
+        self._is_arranged = "s" not in table.column_names  # only a stack has samples
         if where is not TRUE:
             self._chosen = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
             self._sizes = [len(rows) for rows in self._chosen]
@@ -109,8 +110,11 @@ class HeldRows:
         below = walk(outputs, self._inputs)
         return all(node.formula.can_compute for node in below if isinstance(node, Call))
 
-    def _arrange(self) -> None:
+    def arrange(self) -> None:
         """Order each batch by sample and arm, so that a fit's rows are a slice and not a copy."""
+        if self._is_arranged or self._kept:
+            return
+        self._is_arranged = True
         codes = [Column(name) for name in ("a", "s") if name in self.table.column_names]
         plan = self._plan(codes)
 
@@ -146,11 +150,10 @@ class HeldRows:
         return 8 * sum(self._sizes) * _width([*self._kept, *outputs]) < self._room
 
     def _keep_costly(self, outputs: Sequence[Node]) -> None:
-        is_stack = "s" in self.table.column_names
-        if is_stack and not self._kept and any(isinstance(node, Matrix) for node in outputs):
-            self._arrange()
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
         sums = [node for node in new if isinstance(node, Running)]
+        if sums or any(isinstance(node, Matrix) for node in outputs):
+            self.arrange()
         for batch in batches_of(sums, lambda mass: walk([mass], self._inputs)):
             self._sum_in_order(batch)
         for node in (node for node in new if node not in self._kept):

@@ -172,6 +172,7 @@ class LocalRows(Rows):
             rows = np.flatnonzero(np.random.default_rng(len(rates)).random(len(rates)) < rates)
             return [column[rows] for column in columns]
 
+        held.arrange()
         columns = list(zip(*held.map(nodes, where, drawn), strict=True))
         order = np.argsort(np.concatenate(columns[0]))
         found = in_parallel(lambda parts: np.concatenate(parts).take(order), columns)
