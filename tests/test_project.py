@@ -1,6 +1,7 @@
 """The docs, the examples and the demo run, and the layers hold."""
 
 import ast
+import inspect
 import re
 import runpy
 import subprocess
@@ -12,7 +13,9 @@ import pytest
 
 import cfsql
 from cfsql import demo
+from cfsql.analyses.options import Options
 from cfsql.cli import main
+from cfsql.nuisance import glm
 from tests.helpers import blocks, one
 
 ROOT = Path(__file__).parent.parent
@@ -140,3 +143,54 @@ cfsql.Study("fixtures/icu.csv", outcome="died", treatment="catheter", covariates
 print(*{"pandas", "scipy", "matplotlib", "sklearn"} & set(sys.modules))"""
     ran = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
     assert ran.stdout.strip() == b""
+
+
+def call_of(name, function):
+    """As the reference writes it, without annotations."""
+    own = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in own.parameters.values()
+        if parameter.name != "self"
+    ]
+    text = str(own.replace(parameters=parameters, return_annotation=own.empty))
+    return name + text.replace("'", '"').replace("<factory>", "{}")
+
+
+def test_the_reference_has_every_public_name_as_it_is():
+    page = " ".join((ROOT / "docs/reference.md").read_text().split())
+    for name in cfsql.__all__:
+        own = getattr(cfsql, name)
+        is_called = callable(own) and not name.endswith(("Error", "Warning", "Model", "Result"))
+        assert f"`{call_of(name, own) if is_called else name}`" in page
+    for name, own in vars(cfsql.Study).items():
+        if not name.startswith("_"):
+            assert f"`{call_of(name, own) if callable(own) else name}`" in page
+    for name in Options.__annotations__:
+        assert f"`{name}`" in page
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, heading in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if heading:
+                found = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in found]
+                assert heading in slugs, f"{page.name}: {target}#{heading}"
+
+
+@pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
+def test_a_second_verb_refits_nothing(monkeypatch):
+    fitted, fit = [], glm.fit
+    monkeypatch.setattr(glm, "fit", lambda *arguments: fitted.append(1) or fit(*arguments))
+    roles = {"outcome": "died", "treatment": "catheter", "source": "trial"}
+    with cfsql.Study(ROOT / "fixtures/icu.csv", covariates=["age", "sex"], **roles) as study:
+        study.effect(1)
+        assert len(fitted) == 4
+        study.mean(0, estimator=["om", "ipw", "dr"], trim=10)
+        study.effect(1, tilt=0.2)
+        study.balance()
+        study.overlap()
+    assert len(fitted) == 4
