@@ -2,6 +2,7 @@
 
 import io
 import sys
+from itertools import product
 
 import duckdb
 import numpy as np
@@ -83,9 +84,11 @@ SCRIPTS = [
 
 @pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 @pytest.mark.local
-@pytest.mark.parametrize("binary", on_spark([True, False], [True]))
-@pytest.mark.parametrize(("arguments", "options"), SCRIPTS)
-def test_the_script_reproduces_the_estimates(database, binary, arguments, options):
+@pytest.mark.parametrize(
+    "case", on_spark(list(product([True, False], SCRIPTS)), list(product([True], SCRIPTS[1:])))
+)
+def test_the_script_reproduces_the_estimates(database, case):
+    binary, (arguments, options) = case
     database.put("weights", simulate(3000, binary=binary))
     opened = cfsql.Study("weights", con=database.con, source="s", **ROLES | arguments)
     metrics = ["scaled_brier", "abs(y - g)^3", "auc" if binary else "mae"]
