@@ -54,7 +54,7 @@ def _command(task, path, covariates):
             raise cfsql.Error("The command refused.")
         return usage.ru_maxrss * 1024 / 1e6
 
-    seconds, megabytes = timed(run)
+    ((seconds, megabytes),) = in_turn(partial(timed, run), repeats=1, budget=60)
     return (seconds, math.nan), megabytes
 
 
