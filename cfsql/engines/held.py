@@ -147,7 +147,12 @@ class HeldRows:
         return parts
 
     def has_room_for(self, outputs: Iterable[Node]) -> bool:
-        return 8 * sum(self._sizes) * _width([*self._kept, *outputs]) < self._room
+        """To keep them, beside what is kept already."""
+        return self.has_passing_room_for([*self._kept, *outputs])
+
+    def has_passing_room_for(self, outputs: Iterable[Node]) -> bool:
+        """To hold them briefly. Else SQL would have to find every running sum again."""
+        return 8 * sum(self._sizes) * _width(outputs) < self._room
 
     def _keep_costly(self, outputs: Sequence[Node]) -> None:
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]

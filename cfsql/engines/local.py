@@ -130,7 +130,7 @@ class LocalRows(Rows):
     @contextmanager
     def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
         held = self._in_memory(list(outputs.values()))
-        if held is None or not held.has_room_for(outputs.values()):
+        if held is None or not held.has_passing_room_for(outputs.values()):
             yield self.select(outputs, where)
             return
         varying = {n: node for n, node in outputs.items() if not isinstance(node, Number | Keyword)}
@@ -160,7 +160,7 @@ class LocalRows(Rows):
     def apart(self, outputs: Mapping[str, Node], where: Node, rate: Node) -> Iterator[Rows]:
         nodes = [*outputs.values(), rate]
         held = self._in_memory(nodes)
-        if held is None or not held.has_room_for(nodes):
+        if held is None or not held.has_passing_room_for(nodes):
             with super().apart(outputs, where, rate) as rows:
                 yield rows
             return
