@@ -55,11 +55,6 @@ def models_with(wrong, *weights):
     return {"outcome": {"outcome_model": []}, "weights": dict.fromkeys(weights, ())}.get(wrong, {})
 
 
-def runs_of(runs, wrong):
-    """A cell with a wrong model has a quarter of the runs."""
-    return generators(runs if wrong == "neither" else runs // 4)
-
-
 def censoring_run(rng, setting, wrong):
     models = models_with(wrong, "treatment_model", "selection_model")
     options = {"estimator": ["naive", "om", "ipw", "dr"] if wrong == "neither" else "dr"}
@@ -81,9 +76,7 @@ def _valid(tables, by):
 def censoring(runs):
     """Informative censoring and a competing event, under an arm and under an uptake."""
     cells = [("transport", "neither"), ("observational", "outcome"), ("observational", "weights")]
-    tables = [
-        t for cell in cells for rng in runs_of(runs, cell[1]) for t in censoring_run(rng, *cell)
-    ]
+    tables = [t for cell in cells for rng in generators(runs) for t in censoring_run(rng, *cell)]
     return _valid(tables, ["setting"])
 
 
@@ -110,7 +103,7 @@ def missing_run(rng, wrong):
 def missing(runs):
     """Outcomes that are missing at random."""
     cells = ("neither", "outcome", "weights")
-    return _valid([missing_run(rng, wrong) for wrong in cells for rng in runs_of(runs, wrong)], [])
+    return _valid([missing_run(rng, wrong) for wrong in cells for rng in generators(runs)], [])
 
 
 def strategy_run(rng, wrong):
@@ -135,7 +128,7 @@ def strategy_run(rng, wrong):
 def strategies(runs):
     """Sustained and dynamic strategies, with feedback and informative censoring."""
     cells = ("neither", "outcome", "weights")
-    return _valid([t for w in cells for rng in runs_of(runs, w) for t in strategy_run(rng, w)], [])
+    return _valid([t for w in cells for rng in generators(runs) for t in strategy_run(rng, w)], [])
 
 
 @cache
