@@ -90,7 +90,7 @@ class Engine(ABC):
         self._materialise(name, sql)
         return name
 
-    def materialise_apart(self, purpose: str, sql: str) -> str:
+    def checkpoint(self, purpose: str, sql: str) -> str:
         """As `materialise`, for short-lived relations of which each may read all the earlier."""
         return self.materialise(purpose, sql)
 

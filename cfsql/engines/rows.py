@@ -179,7 +179,7 @@ class Rows:
             running = self.engine.running_sums(query, {"grp": len(key.codes), "m": len(masses)})
             columns = {node: f"{node.column}_{masses.index(node.mass)}" for node in batch}
             wanted = text.aggregate(running, [*on, *dict.fromkeys(columns.values())])
-            self._sorted.append(self.engine.materialise_apart("ranks", wanted))
+            self._sorted.append(self.engine.checkpoint("ranks", wanted))
             for node, column in columns.items():
                 self._known[node] = Joined(self._sorted[-1], tuple(on), tuple(on.values()), column)
 

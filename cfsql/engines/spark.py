@@ -13,6 +13,7 @@ from py4j.protocol import Py4JError
 from pyspark import cloudpickle
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession, functions, types
+from pyspark.sql.classic.dataframe import DataFrame as JvmFrame
 
 from cfsql.builder import text
 from cfsql.builder.relations import relation
@@ -49,6 +50,7 @@ class Spark(Engine):
     def __init__(self, session: SparkSession) -> None:
         super().__init__()
         self._session = session
+        self._checkpoints: dict[str, DataFrame] = {}
 
     def _has_ended(self) -> bool:
         if hasattr(self._session, "is_stopped"):  # Spark Connect
@@ -84,11 +86,12 @@ class Spark(Engine):
     def _materialise(self, name: str, sql: str) -> None:
         self.query(f"CACHE TABLE {name} AS {sql}")
 
-    def materialise_apart(self, purpose: str, sql: str) -> str:
+    def checkpoint(self, purpose: str, sql: str) -> str:
         """A cached table keeps its whole plan, so such a chain would double it at each step."""
         name = self._new_name(purpose)
         with self._translated():
-            self._session.sql(sql).localCheckpoint().createTempView(name)
+            self._checkpoints[name] = self._session.sql(sql).localCheckpoint()
+            self._checkpoints[name].createTempView(name)
         return name
 
     def _load(self, name: str, frame: pa.Table) -> None:
@@ -119,6 +122,10 @@ class Spark(Engine):
     def _drop(self, name: str) -> None:
         with suppress(EngineError), self._translated():  # it goes with its session
             self._session.catalog.dropTempView(name)
+            # Spark Connect frees a checkpoint with its frame. A local JVM would wait for its
+            # garbage collector.
+            if isinstance(frame := self._checkpoints.pop(name, None), JvmFrame):
+                frame._jdf.logicalPlan().rdd().unpersist(False)
 
     @contextmanager
     def transaction(self) -> Iterator[Undo]:
