@@ -109,9 +109,7 @@ def file_query(file: str) -> Tree:
 
 @cache
 def formula(file: str, name: str) -> Formula:
-    """The output column `name` of a file, such as ("masses/dr", "m1")."""
-    query = file_query(file)
-    assert isinstance(query, exp.Select)
+    """The output column `name` of a file or of one of its steps, such as ("masses/dr", "m1")."""
     totals: dict[str, tuple[Formula, str]] = {}
 
     def lift_sum(node: Tree) -> Tree:
@@ -127,7 +125,7 @@ def formula(file: str, name: str) -> Formula:
         totals[slot] = total
         return exp.column(slot)
 
-    (column,) = [column for column in query.selects if column.alias == name]
+    (column,) = [column for column in file_query(file).find_all(exp.Alias) if column.alias == name]
     return Formula(column.unalias().transform(lift_sum), name, file, totals)
 
 

@@ -43,6 +43,8 @@ T = TypeVar("T")
 _BATCH_VALUES = 2**22  # of the outputs together, so that a wide design has short batches
 _LONG_PLAN = 150  # steps, whose arrays are quicker if more of them stay in the processor's cache
 _ALL = slice(None)
+# The arm and the sample.
+ARRANGED_BY = (Column("a"), Column("s"))
 
 
 def _width(outputs: Iterable[Node]) -> int:
@@ -73,6 +75,8 @@ class HeldRows:
         self._chosen: list[Any] = [_ALL] * len(self._batches)
         self._sizes = [len(batch) for batch in self._batches]
         self._kept: dict[Node, list[Vector]] = {}
+        # By batch, the table's columns in the arranged order.
+        self._gathered: dict[tuple[Node, int], Vector] = {}
         self._meeting: dict[Node, list[Vector]] = {}
         self._ties: dict[tuple[Node, ...], kernel.Ties] = {}
         self._is_arranged = "s" not in table.column_names  # only a stack has samples
@@ -114,8 +118,7 @@ class HeldRows:
         """Order each batch by sample and arm, so that a fit's rows are a slice and not a copy."""
         if self._is_arranged or self._kept:
             return
-        self._is_arranged = True
-        codes = [Column(name) for name in ("a", "s") if name in self.table.column_names]
+        codes = [code for code in ARRANGED_BY if code.name in self.table.column_names]
         plan = self._plan(codes)
 
         def arranged(at: int) -> Vector:
@@ -125,6 +128,7 @@ class HeldRows:
             return order if self._chosen[at] is _ALL else self._chosen[at][order]
 
         self._chosen = list(in_parallel(arranged, range(len(self._batches))))
+        self._is_arranged = True
         self._meeting.clear()
         self._ties.clear()
 
@@ -137,9 +141,10 @@ class HeldRows:
 
         def fill(at: int) -> None:
             for row, column, plan in zip(parts[at], matrix.columns, plans, strict=True):
-                if isinstance(column, Column) and self._chosen[at] is not _ALL:
+                is_new = (column, at) not in self._gathered and self._is_arranged
+                if isinstance(column, Column) and self._chosen[at] is not _ALL and is_new:
                     stored = to_vector(self._batches[at].column(column.name))
-                    _take(stored, self._chosen[at], row)
+                    self._gathered[column, at] = _take(stored, self._chosen[at], row)
                 else:
                     (row[:],) = self._compute(plan, [column], at, _ALL)
 
@@ -202,9 +207,15 @@ class HeldRows:
         rows = [np.arange(start, end)[chosen][meeting] for start, end, chosen, meeting in parts]
         return pl.Series(name, self.table[name]).gather(np.concatenate(rows))
 
+    def _column(self, column: Column, at: int) -> Vector:
+        found = self._gathered.get((column, at))
+        if found is None:
+            found = _take(to_vector(self._batches[at].column(column.name)), self._chosen[at])
+            if self._is_arranged:
+                self._gathered[column, at] = found
+        return found
+
     def _compute(self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any) -> list[Vector]:
-        chosen = self._chosen[at]
-        stored_rows = rows if chosen is _ALL else chosen[rows]
         size = len(range(self._sizes[at])[rows] if isinstance(rows, slice) else rows)
         values: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
@@ -216,9 +227,7 @@ class HeldRows:
                         dots, coefficients = plan.dots[node]
                         values |= zip(dots, coefficients @ values[node], strict=True)
                 elif isinstance(node, Column):
-                    values[node] = _take(
-                        to_vector(self._batches[at].column(node.name)), stored_rows
-                    )
+                    values[node] = _take(self._column(node, at), rows)
                 elif isinstance(node, Total):
                     values[node] = self._totals[node][arguments[0]]
                 elif node not in values:

@@ -14,6 +14,8 @@ Groups = dict[tuple[int, ...], list[Array]]
 # The values of the grouping columns and, for each product, an array of groups x left x right.
 Crossed = tuple[list[tuple[int, ...]], list[Array]]
 
+_MOST_RUNS = 64
+
 
 class Factors(NamedTuple):
     """Two matrices of columns x rows, where None is a column of ones, and a weight for each row."""
@@ -31,7 +33,7 @@ def cross(codes: Sequence[Array], products: Sequence[Factors]) -> Groups:
         if left is not None and right is None:
             alike.setdefault(id(left), []).append(at)
     groups = {}
-    for group, rows in _split(codes):
+    for group, rows in split(codes):
         matrices = {id(m): m for product in products for m in product[:2] if m is not None}
         taken = {key: matrix[:, rows] for key, matrix in matrices.items()}
         with np.errstate(all="ignore"):
@@ -64,11 +66,19 @@ def _product(left: Array | None, right: Array | None, weight: Array) -> Any:
     return np.dot(left, weight)[:, None] if right is None else np.dot(left * weight, right.T)
 
 
-def _split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np.intp] | slice]]:
+def split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np.intp] | slice]]:
+    """Each value of some codes, and its rows: a slice, if those of every value lie side by side."""
     if not codes:
         yield (), slice(None)
         return
     matrix = np.array(codes, dtype=np.int16)
+    starts = np.flatnonzero(np.r_[True, (matrix[:, 1:] != matrix[:, :-1]).any(axis=0)])
+    if len(starts) <= _MOST_RUNS:
+        runs = pairwise([*starts.tolist(), matrix.shape[1]])
+        slices = {tuple(matrix[:, start].tolist()): slice(start, end) for start, end in runs}
+        if len(slices) == len(starts):
+            yield from slices.items()
+            return
     order = np.lexsort(matrix)
     changes = np.flatnonzero(np.diff(matrix[:, order]).any(axis=0)) + 1
     for rows in np.split(order, changes):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from cfsql.engines import kernel
 from cfsql.engines.arrays import Vector, to_vector
 from cfsql.engines.base import Engine, Row
 from cfsql.engines.duck import DuckDB
-from cfsql.engines.held import HeldRows, batch_rows
+from cfsql.engines.held import ARRANGED_BY, HeldRows, batch_rows
 from cfsql.engines.kernel import Crossed, Factors
 from cfsql.engines.rows import COUNT_IF, LARGEST, MAX, MIN, SUM, Cross, Rows, column_names
 from cfsql.engines.threads import in_parallel
@@ -29,11 +30,11 @@ _MOST_SQL_SUMS = 100
 _MOST_KERNEL_PARTS = 200
 # How to measure a batch, and then how to join the batches. Extremes pass over NULL.
 _REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    SUM: (np.sum, np.sum),
-    COUNT_IF: (np.count_nonzero, np.sum),
-    MIN: (np.fmin.reduce, np.fmin.reduce),
-    MAX: (np.fmax.reduce, np.fmax.reduce),
-    LARGEST: (lambda values: np.abs(values).max(), np.max),
+    SUM: (np.sum, lambda parts: float(np.sum(parts))),
+    COUNT_IF: (np.count_nonzero, lambda parts: int(np.sum(parts))),
+    MIN: (np.fmin.reduce, lambda parts: float(np.fmin.reduce(parts))),
+    MAX: (np.fmax.reduce, lambda parts: float(np.fmax.reduce(parts))),
+    LARGEST: (lambda values: np.abs(values).max(), lambda parts: float(np.max(parts))),
 }
 
 
@@ -92,19 +93,31 @@ class LocalRows(Rows):
         limit: int | None = None,
     ) -> list[Row]:
         nodes = [node for _, node in measures]
-        is_simple = not by and all(function in _REDUCTIONS for function, _ in measures)
-        if not is_simple or not (held := self._in_memory(nodes)):
+        is_simple = all(function in _REDUCTIONS for function, _ in measures) and all(
+            isinstance(code, Keyword) or code in ARRANGED_BY for code in by
+        )
+        if not is_simple or not (held := self._in_memory([*by, *nodes])):
             return super().aggregate(measures, by, where, limit)
         steps = [_REDUCTIONS[function] for function, _ in measures]
 
-        def measure(arrays: list[Vector]) -> list[float]:
-            return [first(values) for (first, _), values in zip(steps, arrays, strict=True)]
+        def measure(arrays: list[Vector]) -> list[tuple[tuple[int, ...], list[float]]]:
+            pairs = list(zip(steps, arrays[len(by) :], strict=True))
+            return [
+                (group, [first(values[rows]) for (first, _), values in pairs])
+                for group, rows in kernel.split(arrays[: len(by)])
+            ]
 
-        batches = list(held.map(nodes, where, measure))
-        if not batches:
+        if by:
+            held.arrange()
+        groups: dict[tuple[int, ...], list[list[float]]] = {}
+        for group, found in chain.from_iterable(held.map([*by, *nodes], where, measure)):
+            groups.setdefault(group, []).append(found)
+        if not groups:
             return super().aggregate(measures, by, where, limit)
-        columns = zip(steps, np.array(batches, float).T, strict=True)
-        return [tuple(float(last(values)) for (_, last), values in columns)]
+        return [
+            (*group, *(last(own) for (_, last), *own in zip(steps, *batches, strict=True)))
+            for group, batches in groups.items()
+        ][:limit]
 
     def _cross(
         self, crosses: Sequence[Cross], codes: Sequence[Node], where: Node, parts: int

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import Array, Column, Node
+from cfsql.builder.formulas import formula
+from cfsql.builder.nodes import EVERYONE, ONE, Array, Column, Key, Node, apply
 from cfsql.builder.relations import relation
 from cfsql.builder.text import values_relation
 from cfsql.data.cohort import Cohort
 from cfsql.data.source import DESIGN_OPTIONS
+from cfsql.engines.base import Row
 from cfsql.engines.local import open_rows
 from cfsql.engines.rows import MOST_OUTPUTS, Cross
+
+_FILE = "variance/design"
 
 
 class Spread(NamedTuple):
@@ -39,9 +44,8 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
     for samples in _alike(cohort):
         for start in range(0, len(values), MOST_OUTPUTS):
             some = values[start : start + MOST_OUTPUTS]
-            with _over_units("variance/design", cohort, samples, some) as query:
-                rows = cohort.stack.engine.query(query)
-            for sample, *found in rows:
+            is_simple = not any(cohort.design.has(own, samples[0]) for own in ("strata", "cluster"))
+            for sample, *found in (_of_rows if is_simple else _of_strata)(cohort, samples, some):
                 sums[sample][:, start : start + len(some)] = np.array(found, float).reshape(2, -1)
     variance, fourth_powers = np.maximum(np.sum(list(sums.values()), axis=0), 0)
     with np.errstate(all="ignore"):
@@ -49,12 +53,41 @@ def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, f
         return Spread(variance, 1 / np.nan_to_num(inverse), variance**2 / fourth_powers)
 
 
-def _sizes(cohort: Cohort, samples: Sequence[int]) -> str:
+def _of_strata(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> list[Row]:
+    with _over_units(_FILE, cohort, samples, values) as query:
+        return cohort.stack.engine.query(query)
+
+
+def _of_rows(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> list[Row]:
+    """The same where a sample is one stratum of rows, so that plain sums do and nothing is kept."""
+    design, names = cohort.design, ("total", "squares", "fourths")
+    key = Key((design.sample,), tuple((s,) for s in samples)) if samples[1:] else EVERYONE
+    crosses = []
+    for name, z in product(names, values):
+        square = apply(_FILE, "square", z=z, f=design.f)
+        (summand,) = apply(_FILE, name, z=z, square=square, f=design.f, grp=EVERYONE).inputs
+        crosses.append(Cross((ONE,), (ONE,), summand))
+    parts, sums = cohort.rows.cross(crosses, [key], design.among(samples))
+    declared = design.is_declared(samples[0])
+    strata = cohort.stack.engine.query(design.sizes(samples)) if declared else _all(cohort, samples)
+    sizes = {s: {"n": float(n), "unsampled": float(unsampled)} for s, _, n, unsampled in strata}
+    rows = []
+    for at, part in enumerate(parts[key]):
+        own = dict(zip(names, np.reshape([own[at] for own in sums], (3, -1)), strict=True))
+        spread = formula(_FILE, "spread").function(own | sizes[samples[part]])
+        rows.append((samples[part], *spread, *own["fourths"]))
+    return rows
+
+
+def _all(cohort: Cohort, samples: Sequence[int]) -> list[Row]:
     """With no declared design, the analysed people are the whole sample."""
+    return [(sample, 0, cohort.people([sample]).total(), 1) for sample in samples]
+
+
+def _sizes(cohort: Cohort, samples: Sequence[int]) -> str:
     if cohort.design.is_declared(samples[0]):
         return cohort.design.sizes(samples)
-    rows = [(sample, 0, cohort.people([sample]).total(), 1) for sample in samples]
-    return values_relation(["s", "stratum", "n", "unsampled"], rows)
+    return values_relation(["s", "stratum", "n", "unsampled"], _all(cohort, samples))
 
 
 def design_covariance(cohort: Cohort, values: Sequence[Node]) -> Array:
