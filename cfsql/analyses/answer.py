@@ -13,7 +13,8 @@ from cfsql.analyses import agreement, cautions
 from cfsql.analyses.assumptions import assumptions
 from cfsql.analyses.question import Question
 from cfsql.analyses.sensitivity import TILTS, Between, Sensitivity
-from cfsql.builder.nodes import Array, Column, Node, Total, beneath, combine
+from cfsql.builder.compose import combine
+from cfsql.builder.nodes import Array, Column, Node, Total, beneath
 from cfsql.builder.script import Script, as_numbers
 from cfsql.data.units import COUNT
 from cfsql.errors import count, listing

@@ -10,7 +10,8 @@ import polars as pl
 from cfsql.analyses.diagnostics import Diagnostic
 from cfsql.analyses.options import Choices
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import Array, Node, only
+from cfsql.builder.compose import only
+from cfsql.builder.nodes import Array, Node
 from cfsql.data.arms import Arm
 from cfsql.data.terms import parse_terms
 from cfsql.display import Shown

@@ -8,17 +8,8 @@ import numpy as np
 
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
-from cfsql.builder.nodes import (
-    ONE,
-    ZERO,
-    Array,
-    Column,
-    Node,
-    apply,
-    both,
-    by_part,
-    combine,
-)
+from cfsql.builder.compose import apply, both, by_part, combine, in_part
+from cfsql.builder.nodes import ONE, ZERO, Array, Column, Node
 from cfsql.engines.arrays import evaluate
 from cfsql.engines.quantiles import spline_knots
 from cfsql.inference.estimates import Estimand
@@ -53,7 +44,7 @@ class Calibration:
         masses, groups = self.masses, self.question.cohort.groups
         fits: list[glm.FittedGLM | None] = [None] * len(groups.parts)
         for group in self.question.groups:
-            rows = both(masses.rows, groups.holds(group))
+            rows = both(masses.rows, in_part(groups, group))
             size = masses.size * masses.people[group] / masses.people.total()
             task = Task("calibrated", "the calibration model", masses.m1, Group(rows, "row"), size)
             regression = on_masses(self._family, columns, masses.m1, masses.total, rows, offset)

@@ -6,7 +6,8 @@ import numpy as np
 
 from cfsql.analyses.policies import Under
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import Node, Total, apply, combine, only
+from cfsql.builder.compose import apply, combine, only
+from cfsql.builder.nodes import Node, Total
 from cfsql.data.cohort import describe_part
 from cfsql.errors import count
 from cfsql.inference.masses import Masses

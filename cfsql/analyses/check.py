@@ -10,7 +10,8 @@ from cfsql.analyses import rehearsal
 from cfsql.analyses.options import Choices
 from cfsql.analyses.reading import Columns, Reading
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import TRUE, Node, both, combine, either, is_in, negation, only
+from cfsql.builder.compose import both, combine, either, is_in, negation, only
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data import slips
 from cfsql.data.arms import arm_text, treated_arm
 from cfsql.data.catalog import Catalog

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import TRUE, Array, Node, Total, both, either, negation, only
+from cfsql.builder.compose import both, either, negation, only
+from cfsql.builder.nodes import TRUE, Array, Node, Total
 from cfsql.data.terms import Part, Term
 from cfsql.data.variables import Factor
 from cfsql.errors import PositivityError, count

@@ -14,7 +14,8 @@ from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading, Score
 from cfsql.analyses.scores import prediction
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import Node, add, is_in, negation, only
+from cfsql.builder.compose import add, is_in, negation, only
+from cfsql.builder.nodes import Node
 from cfsql.data.units import HELD_OUT
 from cfsql.errors import Error, SpecificationError, require_choice, whole_number
 from cfsql.nuisance.models import Learner

@@ -15,7 +15,8 @@ from cfsql.analyses.policies import Under
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import EVERYONE, Array, Key, Node, apply, combine, number
+from cfsql.builder.compose import apply, combine, number
+from cfsql.builder.nodes import EVERYONE, Array, Key, Node
 from cfsql.engines.quantiles import quantiles
 from cfsql.engines.rows import COUNT_IF
 from cfsql.errors import SpecificationError, count, whole_number

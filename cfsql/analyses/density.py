@@ -18,20 +18,8 @@ from cfsql.analyses.answer import Answer
 from cfsql.analyses.freezing import freeze
 from cfsql.analyses.question import Question
 from cfsql.analyses.stages import Draft, require_few
-from cfsql.builder.nodes import (
-    EVERYONE,
-    ONE,
-    TRUE,
-    Array,
-    Fit,
-    Node,
-    apply,
-    both,
-    combine,
-    is_in,
-    number,
-    only,
-)
+from cfsql.builder.compose import apply, both, combine, is_in, number, only
+from cfsql.builder.nodes import EVERYONE, ONE, TRUE, Array, Fit, Node
 from cfsql.data import expressions
 from cfsql.data.terms import Part, Term, columns_of
 from cfsql.data.variables import UNKNOWN, Factor, Variable

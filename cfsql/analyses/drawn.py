@@ -14,20 +14,8 @@ import numpy as np
 from cfsql import progress
 from cfsql.analyses.imputing import imputing
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Array,
-    Held,
-    Node,
-    Total,
-    add,
-    combine,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.compose import add, combine, number, only, times
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Held, Node, Total
 from cfsql.data.arms import Arm
 from cfsql.data.values import check_probability, log_odds
 from cfsql.engines.quantiles import spline_knots

@@ -11,7 +11,7 @@ from cfsql.analyses.posterior import MassesOf, PosteriorAnswer
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading, uses_draws
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import apply, combine
+from cfsql.builder.compose import apply, combine
 from cfsql.errors import SpecificationError
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import mean_of

@@ -13,8 +13,9 @@ from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.scores import read_scores
 from cfsql.analyses.specification import Specification
+from cfsql.builder.compose import bind, both, is_finite, only
 from cfsql.builder.formulas import Formula
-from cfsql.builder.nodes import ONE, TRUE, ZERO, bind, both, is_finite, only
+from cfsql.builder.nodes import ONE, TRUE, ZERO
 from cfsql.engines.rows import SUM
 from cfsql.errors import DataError, SpecificationError, count, listing
 from cfsql.results import Result

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import TRUE, Node, both, combine, is_finite
+from cfsql.builder.compose import both, combine, is_finite
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data import expressions
 from cfsql.data.terms import Term, columns_of
 from cfsql.data.variables import Factor

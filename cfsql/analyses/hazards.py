@@ -12,12 +12,7 @@ from cfsql.analyses.policies import Strategy, Under
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import (
-    TRUE,
-    ZERO,
-    Cumulative,
-    Held,
-    Node,
+from cfsql.builder.compose import (
     add,
     apply,
     both,
@@ -28,6 +23,7 @@ from cfsql.builder.nodes import (
     per_part,
     reverse,
 )
+from cfsql.builder.nodes import TRUE, ZERO, Cumulative, Held, Node
 from cfsql.errors import SpecificationError
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.masses import Masses

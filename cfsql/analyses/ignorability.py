@@ -13,7 +13,7 @@ from cfsql.analyses.posterior import MassesOf, PosteriorAnswer
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import apply, number
+from cfsql.builder.compose import apply, number
 from cfsql.errors import SpecificationError
 from cfsql.inference.estimates import Estimand, difference
 from cfsql.inference.intervals import p_value

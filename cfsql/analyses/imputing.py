@@ -4,20 +4,8 @@ from dataclasses import replace
 from operator import attrgetter
 
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import (
-    EVERYONE,
-    FALSE,
-    TRUE,
-    Held,
-    Node,
-    Total,
-    apply,
-    both,
-    combine,
-    is_in,
-    negation,
-    only,
-)
+from cfsql.builder.compose import apply, both, combine, is_in, negation, only
+from cfsql.builder.nodes import EVERYONE, FALSE, TRUE, Held, Node, Total
 from cfsql.data.arms import Arm
 from cfsql.data.cohort import is_present
 from cfsql.errors import DataError, count

@@ -9,21 +9,9 @@ import duckdb
 
 from cfsql.analyses.metrics import METRICS, binary_metric, has_threshold
 from cfsql.builder import macro_text
+from cfsql.builder.compose import apply, both, combine, only, times
 from cfsql.builder.macro_text import Line, Macro
-from cfsql.builder.nodes import (
-    ONE,
-    Column,
-    Held,
-    Key,
-    Named,
-    Node,
-    Total,
-    apply,
-    both,
-    combine,
-    only,
-    times,
-)
+from cfsql.builder.nodes import ONE, Column, Held, Key, Named, Node, Total
 from cfsql.engines.duck import DuckDB
 from cfsql.errors import SpecificationError
 from cfsql.inference.in_sql import influence

@@ -8,20 +8,9 @@ from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.options import own_formula, several
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Scored
+from cfsql.builder.compose import apply, bind, combine, number
 from cfsql.builder.formulas import Formula, formula
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Key,
-    Node,
-    Partner,
-    Running,
-    apply,
-    bind,
-    combine,
-    number,
-)
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Key, Node, Partner, Running
 from cfsql.errors import SpecificationError, suggestion
 from cfsql.inference.estimates import Estimand
 from cfsql.inference.intervals import Scale

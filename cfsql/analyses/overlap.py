@@ -10,7 +10,8 @@ from cfsql.analyses import cautions, common_support
 from cfsql.analyses.diagnostics import Diagnostic
 from cfsql.analyses.options import Choices
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import Array, Node, Total, apply, combine, number, only
+from cfsql.builder.compose import apply, combine, number, only
+from cfsql.builder.nodes import Array, Node, Total
 from cfsql.builder.relations import relation
 from cfsql.data.arms import Arm
 from cfsql.data.values import check_probability, log_odds

@@ -14,7 +14,8 @@ from cfsql.analyses import cautions
 from cfsql.analyses.answer import Answer, Line
 from cfsql.analyses.drawn import COLUMNS, Drawn, Draws
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import EVERYONE, Array, Node, Total, combine
+from cfsql.builder.compose import combine
+from cfsql.builder.nodes import EVERYONE, Array, Node, Total
 from cfsql.builder.slopes import compute
 from cfsql.errors import SpecificationError, count
 from cfsql.inference.estimates import Estimand

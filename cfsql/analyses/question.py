@@ -13,7 +13,8 @@ from cfsql.analyses.reading import Columns, Reading, Score, Scored
 from cfsql.analyses.sensitivity import filled
 from cfsql.analyses.specification import Specification
 from cfsql.analyses.standing import Standing
-from cfsql.builder.nodes import ONE, TRUE, Node, times
+from cfsql.builder.compose import times
+from cfsql.builder.nodes import ONE, TRUE, Node
 from cfsql.data.arms import arm_text, find_arm, treated_arm
 from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.design import Design

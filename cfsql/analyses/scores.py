@@ -7,7 +7,8 @@ from cfsql.analyses.options import several
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Score
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import TRUE, Node, both
+from cfsql.builder.compose import both
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data.cohort import Needs
 from cfsql.data.stack import Stack
 from cfsql.data.terms import Part, Term, parse_terms

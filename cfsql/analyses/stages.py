@@ -11,7 +11,8 @@ from cfsql import progress
 from cfsql.analyses.answer import Answer, Line
 from cfsql.analyses.freezing import freeze
 from cfsql.analyses.question import Question
-from cfsql.builder.nodes import Array, Node, apply, both, either
+from cfsql.builder.compose import apply, both, either
+from cfsql.builder.nodes import Array, Node
 from cfsql.data.terms import Term
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, DataError, SpecificationError

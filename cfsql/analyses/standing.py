@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from cfsql.analyses.policies import Strategy, Under, Uptake
-from cfsql.builder.nodes import ONE, Node, add, apply, either, only, times
+from cfsql.builder.compose import add, apply, either, only, times
+from cfsql.builder.nodes import ONE, Node
 from cfsql.inference import trimming
 from cfsql.inference.censoring import Censoring, Seen, stayers_factor
 from cfsql.inference.masses import Masses, Mixture, Stretch

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from cfsql.analyses.policies import Uptake
 from cfsql.analyses.specification import Specification
-from cfsql.builder.nodes import TRUE, Node, add, combine, number
+from cfsql.builder.compose import add, combine, number
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data.arms import find_arm, treated_arm
 from cfsql.data.cohort import Cohort, Needs
 from cfsql.data.terms import Part, Term

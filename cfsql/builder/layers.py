@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from cfsql.builder.compose import as_sum
 from cfsql.builder.formulas import inline
 from cfsql.builder.nodes import (
     TRUE,
@@ -87,7 +88,7 @@ class Layers:
             if node in self._known:
                 found = self.resolve(self._known[node])
             elif isinstance(node, Dot):
-                found = self.resolve(node.as_sum())
+                found = self.resolve(as_sum(node))
             elif self.unwraps(node) or (isinstance(node, Key) and len(node.codes) == 1):
                 found = self.resolve(node.inputs[0])
             elif isinstance(node, Key):

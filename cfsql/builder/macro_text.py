@@ -6,9 +6,10 @@ from string import Template
 from textwrap import indent
 from typing import NamedTuple
 
+from cfsql.builder.compose import apply, number, times
 from cfsql.builder.formulas import file_text
 from cfsql.builder.layers import expression
-from cfsql.builder.nodes import Column, Node, apply, number, times
+from cfsql.builder.nodes import Column, Node
 from cfsql.builder.relations import relation
 from cfsql.builder.steps import Steps
 

@@ -9,6 +9,7 @@ import polars as pl
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.builder.compose import by_part, either, in_part, number, per_part
 from cfsql.builder.layers import expression
 from cfsql.builder.literals import decoded, literal
 from cfsql.builder.nodes import (
@@ -21,10 +22,6 @@ from cfsql.builder.nodes import (
     Keyword,
     Node,
     Total,
-    by_part,
-    either,
-    number,
-    per_part,
     walk,
 )
 from cfsql.builder.steps import Steps, comment, group_names, listing
@@ -114,9 +111,7 @@ class Script:
         query = listing([", ".join(tree.sql(dialect) for tree in shown), estimate], source)
         if codes:
             reported = Key(tuple(map(Column, codes)), tuple(parts.values()))
-            query += (
-                f"\nWHERE {expression(either(*map(reported.holds, range(len(parts)))), dialect)}"
-            )
+            query += f"\nWHERE {expression(either(*[in_part(reported, at) for at in range(len(parts))]), dialect)}"
         return f"{query}\nORDER BY {', '.join([*codes, 'place'])}"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from cfsql.builder.compose import add, bind, number, times
 from cfsql.builder.nodes import (
     ONE,
     ZERO,
@@ -19,10 +20,6 @@ from cfsql.builder.nodes import (
     Number,
     Refitted,
     Sum,
-    add,
-    bind,
-    number,
-    times,
     walk,
 )
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from textwrap import indent
 
+from cfsql.builder.compose import in_part, is_in
 from cfsql.builder.formulas import file_summary
 from cfsql.builder.layers import Layer, Layers, expression
 from cfsql.builder.nodes import (
@@ -20,7 +21,6 @@ from cfsql.builder.nodes import (
     Running,
     Sum,
     Total,
-    is_in,
     walk,
 )
 from cfsql.builder.relations import relation
@@ -76,7 +76,7 @@ class Steps(Layers):
             return super().definition(node)
         code = node.code
         tests = [
-            code.holds(at) if isinstance(code, Key) else is_in(code, [at])
+            in_part(code, at) if isinstance(code, Key) else is_in(code, [at])
             for at in range(len(node.values))
         ]
         branches = [

@@ -5,21 +5,8 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from cfsql.builder.nodes import (
-    EVERYONE,
-    FALSE,
-    TRUE,
-    Key,
-    Keyword,
-    Node,
-    add,
-    both,
-    combine,
-    either,
-    is_finite,
-    is_in,
-    negation,
-)
+from cfsql.builder.compose import add, both, combine, either, is_finite, is_in, negation
+from cfsql.builder.nodes import EVERYONE, FALSE, TRUE, Key, Keyword, Node
 from cfsql.data.design import Design, count_rows
 from cfsql.data.stack import CHANGED, Stack
 from cfsql.data.variables import UNKNOWN, Factor, Variable

@@ -3,21 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from cfsql.builder import text
-from cfsql.builder.nodes import (
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Column,
-    Keyword,
-    Node,
-    both,
-    combine,
-    is_finite,
-    is_in,
-    negation,
-    only,
-)
+from cfsql.builder.compose import both, combine, is_finite, is_in, negation, only
+from cfsql.builder.nodes import FALSE, ONE, TRUE, ZERO, Column, Keyword, Node
 from cfsql.builder.relations import relation
 from cfsql.data.stack import DESIGN_COLUMNS, Stack
 from cfsql.data.variables import UNKNOWN

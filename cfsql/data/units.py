@@ -10,20 +10,9 @@ import numpy as np
 import polars as pl
 
 from cfsql.builder import numbering, text
+from cfsql.builder.compose import apply, both, combine, either, number
 from cfsql.builder.layers import expression
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    Array,
-    Column,
-    Keyword,
-    Node,
-    apply,
-    both,
-    combine,
-    either,
-    number,
-)
+from cfsql.builder.nodes import ONE, TRUE, Array, Column, Keyword, Node
 from cfsql.data.cohort import Cohort
 from cfsql.data.variables import Variable
 from cfsql.engines.arrays import to_vectors

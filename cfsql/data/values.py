@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cfsql.builder.nodes import TRUE, Node, apply, both, combine, is_finite, number, only
+from cfsql.builder.compose import apply, both, combine, is_finite, number, only
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data.cohort import Cohort
 from cfsql.data.variables import UNKNOWN
 from cfsql.engines.rows import COUNT_IF, MAX, MIN

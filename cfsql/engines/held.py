@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 
+from cfsql.builder.compose import reverse
 from cfsql.builder.nodes import (
     TRUE,
     Array,
@@ -26,7 +27,6 @@ from cfsql.builder.nodes import (
     Summed,
     Total,
     beneath,
-    reverse,
     walk,
 )
 from cfsql.engines import kernel

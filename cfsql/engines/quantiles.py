@@ -4,20 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cfsql.builder.compose import apply, number, only
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import (
-    EVERYONE,
-    ONE,
-    TRUE,
-    Array,
-    Key,
-    Least,
-    Node,
-    Running,
-    apply,
-    number,
-    only,
-)
+from cfsql.builder.nodes import EVERYONE, ONE, TRUE, Array, Key, Least, Node, Running
 from cfsql.engines.rows import MIN, Rows
 
 _FILE = "order/quantiles"

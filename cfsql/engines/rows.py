@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cfsql.builder import text
+from cfsql.builder.compose import both, combine, per_part
 from cfsql.builder.layers import select
 from cfsql.builder.nodes import (
     EVERYONE,
@@ -23,9 +24,6 @@ from cfsql.builder.nodes import (
     Node,
     Running,
     Total,
-    both,
-    combine,
-    per_part,
     walk,
 )
 from cfsql.builder.slopes import compute

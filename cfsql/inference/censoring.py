@@ -4,20 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    Key,
-    Node,
-    Total,
-    apply,
-    both,
-    combine,
-    negation,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.compose import apply, both, combine, negation, number, only, times
+from cfsql.builder.nodes import ONE, TRUE, Key, Node, Total
 from cfsql.data.cohort import describe_part
 from cfsql.data.values import Outcome
 from cfsql.engines.rows import MAX, SUM

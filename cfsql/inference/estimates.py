@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsql import progress
-from cfsql.builder.nodes import Array, Node, add, apply, number, times
+from cfsql.builder.compose import add, apply, number, times
+from cfsql.builder.nodes import Array, Node
 from cfsql.builder.slopes import compute, slopes_of
 from cfsql.data.cohort import Cohort
 from cfsql.engines.rows import MOST_OUTPUTS

@@ -1,6 +1,7 @@
 """Influence values as plain formulas, for SQL that must run with no Python beside it."""
 
-from cfsql.builder.nodes import Node, Total, add, number, times, walk
+from cfsql.builder.compose import add, number, times
+from cfsql.builder.nodes import Node, Total, walk
 from cfsql.builder.slopes import slopes_of
 from cfsql.inference.influence import degree
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cfsql.builder.compose import add, dot, per_part, reverse, times
 from cfsql.builder.nodes import (
     ONE,
     ZERO,
@@ -23,11 +24,6 @@ from cfsql.builder.nodes import (
     Partner,
     Running,
     Total,
-    add,
-    dot,
-    per_part,
-    reverse,
-    times,
     walk,
 )
 from cfsql.builder.slopes import compute, slopes_of

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from cfsql.builder.nodes import FALSE, Key, Node, add, apply, either, only
+from cfsql.builder.compose import add, apply, either, only
+from cfsql.builder.nodes import FALSE, Key, Node
 from cfsql.inference.outcomes import Expectations
 from cfsql.inference.targeting import TARGETED
 from cfsql.inference.tilt import Tilt

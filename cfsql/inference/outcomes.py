@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 
-from cfsql.builder.nodes import ZERO, Node, add, apply, only, times
+from cfsql.builder.compose import add, apply, only, times
+from cfsql.builder.nodes import ZERO, Node
 from cfsql.data.terms import Term
 from cfsql.data.values import Outcome
 from cfsql.errors import SpecificationError

@@ -6,16 +6,8 @@ from math import comb
 from typing import NamedTuple
 
 from cfsql.builder import text
-from cfsql.builder.nodes import (
-    TRUE,
-    Node,
-    both,
-    combine,
-    is_in,
-    negation,
-    number,
-    only,
-)
+from cfsql.builder.compose import both, combine, is_in, negation, number, only
+from cfsql.builder.nodes import TRUE, Node
 from cfsql.data.cohort import Cohort
 from cfsql.data.terms import Part
 from cfsql.data.variables import Factor, Variable

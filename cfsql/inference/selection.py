@@ -6,17 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    Held,
-    Node,
-    combine,
-    either,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.compose import combine, either, in_part, number, only, times
+from cfsql.builder.nodes import ONE, TRUE, Held, Node
 from cfsql.builder.relations import relation
 from cfsql.data.units import ROW
 from cfsql.data.values import check_probability, log_odds
@@ -232,7 +223,9 @@ class Selection:
         for df in (4, 1):
             knots = spline_knots(cohort.rows, link, df, cohort.design.f, self.target.where)
             curve = [ONE, *spline_columns(link, knots)]
-            groups = [TRUE, *map(cohort.groups.holds, range(1, len(cohort.groups.parts)))]
+            groups = [
+                in_part(cohort.groups, at) if at else TRUE for at in range(len(cohort.groups.parts))
+            ]
             regressors = [Regressor(only(group, x), "the score") for group in groups for x in curve]
             fit, holds = self._solve("poisson", regressors, t, times(own, matched), self.rows)
             if holds:

@@ -7,11 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from cfsql.builder.nodes import (
-    FALSE,
-    ONE,
-    TRUE,
-    Node,
+from cfsql.builder.compose import (
     add,
     apply,
     both,
@@ -23,6 +19,7 @@ from cfsql.builder.nodes import (
     only,
     times,
 )
+from cfsql.builder.nodes import FALSE, ONE, TRUE, Node
 from cfsql.data.cohort import describe_part
 from cfsql.data.values import Outcome
 from cfsql.data.variables import UNKNOWN, Factor

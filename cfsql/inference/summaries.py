@@ -6,22 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsql.builder.compose import add, apply, both, combine, number, only, times
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    Array,
-    Node,
-    Total,
-    add,
-    apply,
-    both,
-    combine,
-    number,
-    only,
-    times,
-    walk,
-)
+from cfsql.builder.nodes import ONE, TRUE, Array, Node, Total, walk
 from cfsql.data.terms import Part, Term
 from cfsql.engines.rows import Cross
 from cfsql.nuisance.basis import Basis

@@ -6,7 +6,8 @@ They do so in each group, and their mean is then the outcome model's.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cfsql.builder.nodes import ONE, ZERO, Node, add, apply, both, number, only
+from cfsql.builder.compose import add, apply, both, in_part, number, only
+from cfsql.builder.nodes import ONE, ZERO, Node
 from cfsql.errors import SpecificationError
 from cfsql.inference.outcomes import Expectations
 from cfsql.nuisance.expansion import MOST_COLUMNS
@@ -28,7 +29,7 @@ class Targeting:
 
     def __post_init__(self) -> None:
         self._weighting, self._arm = self.expectations.weighting, self.expectations.arm
-        self._in_groups = [self._weighting.cohort.groups.holds(group) for group in self.groups]
+        self._in_groups = [in_part(self._weighting.cohort.groups, group) for group in self.groups]
 
     def mu(self, estimator: str) -> Node:
         if len(self.groups) > MOST_COLUMNS // 4:

@@ -5,20 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from cfsql.builder.compose import apply, bind, both, combine, is_finite, number, only, times
 from cfsql.builder.formulas import Formula
-from cfsql.builder.nodes import (
-    ONE,
-    ZERO,
-    Node,
-    apply,
-    bind,
-    both,
-    combine,
-    is_finite,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.nodes import ONE, ZERO, Node
 from cfsql.engines.rows import MAX, MIN, SUM
 from cfsql.errors import DataError, SpecificationError, count
 from cfsql.inference.censoring import Seen

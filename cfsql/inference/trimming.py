@@ -2,18 +2,8 @@
 
 import numpy as np
 
-from cfsql.builder.nodes import (
-    Held,
-    Node,
-    Refitted,
-    Total,
-    apply,
-    both,
-    combine,
-    number,
-    only,
-    per_part,
-)
+from cfsql.builder.compose import apply, both, combine, number, only, per_part
+from cfsql.builder.nodes import Held, Node, Refitted, Total
 from cfsql.data.cohort import Cohort
 from cfsql.engines.quantiles import quantile, quantiles
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsql.builder.compose import apply
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import EVERYONE, ONE, Array, Column, Key, Node, apply
+from cfsql.builder.nodes import EVERYONE, ONE, Array, Column, Key, Node
 from cfsql.builder.relations import relation
 from cfsql.builder.text import values_relation
 from cfsql.data.cohort import Cohort

@@ -6,20 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Key,
-    Node,
-    add,
-    apply,
-    both,
-    either,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.compose import add, apply, both, either, number, only, times
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Key, Node
 from cfsql.data.arms import arm_text
 from cfsql.data.cohort import Cohort
 from cfsql.data.design import SAMPLE

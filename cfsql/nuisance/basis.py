@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from cfsql.builder.nodes import ONE, ZERO, Dummy, Node, both
+from cfsql.builder.compose import both
+from cfsql.builder.nodes import ONE, ZERO, Dummy, Node
 from cfsql.data import slips
 from cfsql.data.cohort import Cohort
 from cfsql.data.stack import Stack

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cfsql.builder.compose import apply, combine, dot, number, only, reverse, times
 from cfsql.builder.nodes import (
     EVERYONE,
     ONE,
@@ -18,13 +19,6 @@ from cfsql.builder.nodes import (
     Held,
     Key,
     Node,
-    apply,
-    combine,
-    dot,
-    number,
-    only,
-    reverse,
-    times,
 )
 from cfsql.engines.rows import Cross, Rows
 from cfsql.nuisance import newton

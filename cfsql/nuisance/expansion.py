@@ -8,7 +8,8 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from cfsql.builder.nodes import ONE, ZERO, Node, add, apply, number, only, times
+from cfsql.builder.compose import add, apply, number, only, times
+from cfsql.builder.nodes import ONE, ZERO, Node
 from cfsql.data.arms import arm_text
 from cfsql.data.terms import Part, Term
 from cfsql.data.variables import Factor

@@ -4,22 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cfsql import progress
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Array,
-    Key,
-    Named,
-    Node,
-    Refitted,
-    Total,
-    apply,
-    beneath,
-    combine,
-    only,
-    per_part,
-)
+from cfsql.builder.compose import apply, combine, only, per_part
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Key, Named, Node, Refitted, Total, beneath
 from cfsql.data.cohort import Cohort, key_of
 from cfsql.data.terms import Part, Term
 from cfsql.data.units import COUNT, Units

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfsql.builder.nodes import Array, Block, Coefficient, Fit, Named, Node, apply, beneath
+from cfsql.builder.compose import apply
+from cfsql.builder.nodes import Array, Block, Coefficient, Fit, Named, Node, beneath
 from cfsql.engines.rows import Rows
 from cfsql.nuisance import moments, newton
 from cfsql.nuisance.expansion import Regressor

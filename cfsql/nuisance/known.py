@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from cfsql.builder.nodes import ONE, Node, combine, number, only
+from cfsql.builder.compose import combine, number, only
+from cfsql.builder.nodes import ONE, Node
 from cfsql.data.arms import find_arm, treated_arm
 from cfsql.data.cohort import Cohort
 from cfsql.data.values import check_probability

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cfsql.builder.nodes import TRUE, Array, Node, both, combine, either, number
+from cfsql.builder.compose import both, combine, either, number
+from cfsql.builder.nodes import TRUE, Array, Node
 from cfsql.data.cohort import Cohort
 from cfsql.data.units import COUNT, DRAW, FOLD, FOLDS, Units
 from cfsql.engines.rows import COUNT_IF, MAX, MIN

@@ -13,26 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfsql.builder.compose import add, apply, both, combine, dot, number, only, times
 from cfsql.builder.formulas import formula
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Array,
-    Column,
-    Dummy,
-    Matrix,
-    Named,
-    Node,
-    add,
-    apply,
-    both,
-    combine,
-    dot,
-    number,
-    only,
-    times,
-)
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Column, Dummy, Matrix, Named, Node
 from cfsql.builder.vectors import Function
 from cfsql.engines.local import LocalRows
 from cfsql.engines.rows import Cross, Rows

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsql.builder.nodes import ONE, TRUE, Array, Node, both, combine, dot, number, only
+from cfsql.builder.compose import both, combine, dot, number, only
+from cfsql.builder.nodes import ONE, TRUE, Array, Node
 from cfsql.data.cohort import Cohort, describe_part
 from cfsql.data.variables import Factor
 from cfsql.engines.rows import LARGEST, SUM

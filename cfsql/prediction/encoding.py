@@ -9,23 +9,9 @@ import numpy as np
 from sqlglot import exp
 
 from cfsql.builder.algebra import Tree
+from cfsql.builder.compose import add, both, combine, either, is_finite, is_in, only
 from cfsql.builder.literals import literal
-from cfsql.builder.nodes import (
-    ONE,
-    TRUE,
-    ZERO,
-    Array,
-    Column,
-    Dummy,
-    Node,
-    add,
-    both,
-    combine,
-    either,
-    is_finite,
-    is_in,
-    only,
-)
+from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Column, Dummy, Node
 from cfsql.data import expressions
 from cfsql.data.arms import arm_text
 from cfsql.data.catalog import Catalog

@@ -12,8 +12,9 @@ from typing import Any, Literal, overload
 import numpy as np
 import polars as pl
 
+from cfsql.builder.compose import both, combine
 from cfsql.builder.layers import expression
-from cfsql.builder.nodes import Array, both, combine
+from cfsql.builder.nodes import Array
 from cfsql.builder.script import as_numbers
 from cfsql.errors import SpecificationError, listing, require_choice
 from cfsql.inference.intervals import ends

@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Sequence
 from itertools import product
 
-from cfsql.builder.nodes import ONE, TRUE, Node, Pick, both, combine, is_finite, is_in, only, times
+from cfsql.builder.compose import both, combine, is_finite, is_in, only, times
+from cfsql.builder.nodes import ONE, TRUE, Node, Pick
 from cfsql.data.design import SAMPLE
 from cfsql.data.stack import Stack
 from cfsql.data.variables import Factor, Variable

@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 from sqlglot import exp
 
-from cfsql.builder.nodes import Array, Node, both, negation
+from cfsql.builder.compose import both, negation
+from cfsql.builder.nodes import Array, Node
 from cfsql.data.catalog import Catalog
 from cfsql.data.files import open_table
 from cfsql.data.samples import OBSERVATIONAL, Input

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cfsql.builder.nodes import Array, Node, add, apply, both, combine, number, only, times
+from cfsql.builder.compose import add, apply, both, combine, number, only, times
+from cfsql.builder.nodes import Array, Node
 from cfsql.data.units import Scorer
 from cfsql.nuisance import scoring
 from cfsql.nuisance.expansion import INTERCEPT

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from cfsql.builder import numbering
+from cfsql.builder.compose import add, combine, times
 from cfsql.builder.nodes import (
     ONE,
     Array,
@@ -20,9 +21,6 @@ from cfsql.builder.nodes import (
     Refitted,
     Running,
     Total,
-    add,
-    combine,
-    times,
 )
 from cfsql.data.units import COUNT, UNIT
 from cfsql.engines.rows import MIN, Cross, Rows

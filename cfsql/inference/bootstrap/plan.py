@@ -3,18 +3,8 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-from cfsql.builder.nodes import (
-    Coefficient,
-    Fit,
-    Least,
-    Node,
-    Refitted,
-    Running,
-    Total,
-    combine,
-    number,
-    walk,
-)
+from cfsql.builder.compose import combine, number
+from cfsql.builder.nodes import Coefficient, Fit, Least, Node, Refitted, Running, Total, walk
 from cfsql.data.units import COUNT
 from cfsql.nuisance.glm import FittedGLM
 from cfsql.nuisance.learners import CrossFit
