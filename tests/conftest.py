@@ -8,7 +8,7 @@ from cfsql.engines import duck
 from tests import servers
 from tests.clients import CLIENTS
 
-# DuckDB computes on arrays when the stack fits in memory, and wholly in SQL when it does not.
+# DuckDB computes on arrays, and wholly in SQL when a user's connection cannot hold the stack.
 ENGINES = ["duckdb", "duckdb-sql", "postgres", "spark"]
 
 # The workers already fill the cores, and OpenMP's threads would spin against them.
@@ -50,6 +50,7 @@ def spark():
 def engine(request, monkeypatch):
     if request.param == "duckdb-sql":
         monkeypatch.setattr(duck, "HELD_SHARE", 0)
+        monkeypatch.setattr(duck.DuckDB, "spill", None)
     return request.param
 
 

@@ -91,6 +91,12 @@ def both(*conditions: Node) -> Node:
     return reduce(lambda a, b: combine("a AND b", a=a, b=b), kept) if kept else TRUE
 
 
+def implies(condition: Node, other: Node) -> bool:
+    """Whether the condition is plainly the other, or the other and more."""
+    is_both = isinstance(condition, Call) and condition.formula is inline("a AND b")
+    return condition is other or (is_both and any(implies(own, other) for own in condition.inputs))
+
+
 def either(*conditions: Node) -> Node:
     kept = [condition for condition in dict.fromkeys(conditions) if condition is not FALSE]
     if TRUE in kept:

@@ -111,7 +111,8 @@ class Script:
         query = listing([", ".join(tree.sql(dialect) for tree in shown), estimate], source)
         if codes:
             reported = Key(tuple(map(Column, codes)), tuple(parts.values()))
-            query += f"\nWHERE {expression(either(*[in_part(reported, at) for at in range(len(parts))]), dialect)}"
+            is_reported = either(*[in_part(reported, at) for at in range(len(parts))])
+            query += f"\nWHERE {expression(is_reported, dialect)}"
         return f"{query}\nORDER BY {', '.join([*codes, 'place'])}"
 
 

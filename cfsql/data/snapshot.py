@@ -1,4 +1,4 @@
-"""Takes the stack's snapshot: as arrays where that is possible and fits, and else as a table."""
+"""Takes the stack's snapshot: as arrays, in memory or in files, or else as a table."""
 
 from __future__ import annotations
 
@@ -27,13 +27,16 @@ Query = Callable[[Sequence[Variable], Sequence[Input]], str]
 def take(
     engine: Engine, query: Query, variables: Sequence[Variable], inputs: Sequence[Input]
 ) -> str:
-    if not isinstance(engine, DuckDB) or not engine.can_hold(
-        query(variables[:1], inputs), len(variables)
-    ):
-        return engine.materialise("stack", query(variables, inputs))
-    import pyarrow as pa
+    if isinstance(engine, DuckDB):
+        import pyarrow as pa
 
-    return engine.hold(pa.concat_tables([_arrays(engine, query, variables, one) for one in inputs]))
+        if engine.can_hold(query(variables[:1], inputs), len(variables)):
+            tables = [_arrays(engine, query, variables, one) for one in inputs]
+            return engine.hold(pa.concat_tables(tables))
+        if engine.spill:
+            with engine.reader(query(variables, inputs)) as reader:
+                return engine.hold_in_files(reader)
+    return engine.materialise("stack", query(variables, inputs))
 
 
 def _plain_column(variable: Variable, source: Input) -> str | None:

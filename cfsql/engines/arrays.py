@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +76,7 @@ def value_of(node: Node, arguments: list[Any], size: int) -> Any:
         case Keyword():
             return np.bool_(node is TRUE) if node in (TRUE, FALSE) else int(node.text)
         case Sum():
-            return sum(arguments[1:], arguments[0])
+            return _added(arguments)
         case Summed():
             if len(arguments) == 2 and all(np.ndim(own) for own in arguments):
                 return np.dot(*arguments)[None]
@@ -84,7 +84,7 @@ def value_of(node: Node, arguments: list[Any], size: int) -> Any:
             rows = [own.sum() for own in arguments if np.ndim(own)]
             return np.array([scale * (rows[0] if rows else size)])
         case Dot():
-            return sum(map(np.multiply, node.coefficients, arguments))
+            return _added(map(np.multiply, node.coefficients, arguments))
         case Matrix():
             matrix = np.empty((len(arguments), size))
             for row, column in zip(matrix, arguments, strict=True):
@@ -98,6 +98,14 @@ def value_of(node: Node, arguments: list[Any], size: int) -> Any:
             return _position(node, arguments)
     assert isinstance(node, Fit | Held | Named | Refitted), node
     return arguments[0]
+
+
+def _added(terms: Iterable[Any]) -> Any:
+    total: Any = np.float64(0)
+    for at, term in enumerate(terms):
+        fits = at > 1 and np.ndim(total) and np.shape(term) in ((), total.shape)
+        total = np.add(total, term, out=total if fits else None, dtype=float) if at else term
+    return total
 
 
 def _position(key: Key, codes: list[Vector]) -> Any:

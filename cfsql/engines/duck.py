@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import re
-import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import duckdb
@@ -18,6 +14,7 @@ from sqlglot import exp
 
 from cfsql.builder import text
 from cfsql.engines.base import Engine, Kind, Row
+from cfsql.engines.spill import Spill, SpilledTable, private_path
 from cfsql.errors import EngineError, SpecificationError
 
 if TYPE_CHECKING:
@@ -65,22 +62,10 @@ def _quoted(value: str) -> str:
     return exp.Literal.string(value).sql("duckdb")
 
 
-@cache
-def _spill_folders(process: int) -> str:
-    """A folder that only this user can read, for as long as the process lasts."""
-    folder = tempfile.mkdtemp(prefix="cfsql-")
-    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == process else None)
-    return folder
-
-
-def _new_spill_folder() -> str:
-    """DuckDB makes it at its first spill, and removes it as the database closes."""
-    return os.path.join(_spill_folders(os.getpid()), secrets.token_hex(8))
-
-
 def _open() -> duckdb.DuckDBPyConnection:
+    """DuckDB makes its temporary folder at its first spill, and removes it as it closes."""
     return duckdb.connect(
-        config={"python_enable_replacements": False, "temp_directory": _new_spill_folder()}
+        config={"python_enable_replacements": False, "temp_directory": private_path()}
     )
 
 
@@ -112,6 +97,7 @@ class DuckDB(Engine):
         self._resources = ExitStack()
         self._frames: set[str] = set()
         self.held: dict[str, pa.Table] = {}
+        self.spilled: dict[str, SpilledTable] = {}
         self.spare_bytes = 0.0
         self.keeps_order = False
         self._lasts = con is not None
@@ -129,12 +115,21 @@ class DuckDB(Engine):
         self.query("SET enable_progress_bar = false")
         if con is not None and memory_limit is not None:
             with suppress(EngineError):  # another connection has spilled, and that settles it
-                self.query(f"SET temp_directory = {_quoted(_new_spill_folder())}")
+                self.query(f"SET temp_directory = {_quoted(private_path())}")
         if memory_limit is not None:
             # Other connections of this process to the same file share the limit.
             ((before,),) = self.query("SELECT current_setting('memory_limit')")
             self.query(f"SET memory_limit = {_quoted(str(memory_limit))}")
             self._resources.callback(self.query, f"SET memory_limit = {_quoted(before)}")
+
+    @cached_property
+    def spill(self) -> Spill | None:
+        """On a user's connection, its own settings say where rows may be written."""
+        if self.borrowed:
+            return None
+        spill = Spill()
+        self._resources.callback(spill.close)
+        return spill
 
     def schema_names(self, schema: str) -> tuple[str, str]:
         """Views name no catalog, as a file may be attached under any name."""
@@ -169,6 +164,7 @@ class DuckDB(Engine):
 
     def _drop(self, name: str) -> None:
         self.held.pop(name, None)
+        self.spilled.pop(name, None)
         try:
             if name in self._frames:
                 self.connection.unregister(name)
@@ -181,15 +177,25 @@ class DuckDB(Engine):
         if self.borrowed:
             super().close()
         self.held.clear()
+        self.spilled.clear()
         self._resources.close()
 
     def arrow(self, sql: str) -> pa.Table:
         with _translated():
             return self.connection.sql(sql).to_arrow_table(BATCH_ROWS)
 
-    def batches(self, sql: str, rows: int) -> Iterator[pa.RecordBatch]:
-        with _translated(), self.connection.sql(sql).to_arrow_reader(rows) as reader:
-            yield from reader
+    @contextmanager
+    def reader(self, sql: str, rows: int | None = None) -> Iterator[pa.RecordBatchReader]:
+        import pyarrow as pa
+
+        def batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+            try:
+                yield from reader
+            except OSError as error:  # how Arrow reports a query that fails on a later row
+                raise duckdb.Error(str(error)) from None
+
+        with _translated(), self.connection.sql(sql).to_arrow_reader(rows or BATCH_ROWS) as reader:
+            yield pa.RecordBatchReader.from_batches(reader.schema, batches(reader))
 
     def can_hold(self, sql: str, width: int) -> bool:
         """Whether so many columns for a query's rows are small beside the memory limit."""
@@ -207,6 +213,14 @@ class DuckDB(Engine):
         """As `load`, for a stack, on which NumPy may then work directly."""
         name = self.load("stack", frame)
         self.held[name] = frame
+        return name
+
+    def hold_in_files(self, reader: pa.RecordBatchReader) -> str:
+        """As `hold`, for rows that do not fit in memory."""
+        assert self.spill
+        table = SpilledTable(reader, self.spill)
+        name = self.load("stack", table)
+        self.spilled[name] = table
         return name
 
 

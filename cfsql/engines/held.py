@@ -1,4 +1,4 @@
-"""Computes graphs of formulas over a stack that is held in memory, a batch at a time.
+"""Computes graphs of formulas over a stack that is held as arrays, a batch at a time.
 
 The formulas are those of `sql/`. This saves planning a deep query for each pass, hands linear
 predictors to BLAS, and computes a prediction once for all the passes that read it.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
@@ -29,19 +30,23 @@ from cfsql.builder.nodes import (
     beneath,
     walk,
 )
-from cfsql.engines import kernel
 from cfsql.engines.arrays import Vector, to_vector, value_of
-from cfsql.engines.duck import BATCH_ROWS
+from cfsql.engines.duck import BATCH_ROWS, DuckDB
+from cfsql.engines.ranking import Columns, Ranking, Store, rank
 from cfsql.engines.rows import batches_of
+from cfsql.engines.spill import SpilledArray, SpilledTable, Stored
 from cfsql.engines.threads import in_parallel
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
+# Takes the outputs for some rows of a batch, the position of the batch, and those rows.
+Piece = Callable[[list[Vector], int, Any], T]
 
 _BATCH_VALUES = 2**22  # of the outputs together, so that a wide design has short batches
 _LONG_PLAN = 150  # steps, whose arrays are quicker if more of them stay in the processor's cache
+_LONG_FORMULA = 8  # additions
 _ALL = slice(None)
 # The arm and the sample.
 ARRANGED_BY = (Column("a"), Column("s"))
@@ -64,33 +69,41 @@ class Plan(NamedTuple):
 
 
 class HeldRows:
-    """The rows of an Arrow table that meet a condition."""
+    """The rows of an Arrow table, in memory or in files, that meet a condition."""
 
     def __init__(
-        self, table: pa.Table, where: Node, totals: Mapping[Node, Array], spare_bytes: float
+        self, engine: DuckDB, table: pa.Table, where: Node, totals: Mapping[Node, Array]
     ) -> None:
-        self.table = table
-        self._totals, self._room = totals, spare_bytes
-        self._batches = [batch for batch in table.to_batches(BATCH_ROWS) if len(batch)]
-        self._chosen: list[Any] = [_ALL] * len(self._batches)
-        self._sizes = [len(batch) for batch in self._batches]
-        self._kept: dict[Node, list[Vector]] = {}
-        # By batch, the table's columns in the arranged order.
+        self.table, self._totals = table, totals
+        self._room, self._spill = engine.spare_bytes, engine.spill
+        self._is_spilled = isinstance(table, SpilledTable)
+        if self._is_spilled:
+            self._batches, self._sizes = table, table.lengths
+        else:
+            self._batches = [batch for batch in table.to_batches(BATCH_ROWS) if len(batch)]
+            self._sizes = [len(batch) for batch in self._batches]
+        # Each of these has an entry for each batch.
+        self._chosen: list[Any] = [None] * len(self._sizes)
+        self._kept: dict[Node, Sequence[Stored]] = {}
+        self._meeting: dict[Node, list[Stored]] = {}
+        # The table's columns in the arranged order.
         self._gathered: dict[tuple[Node, int], Vector] = {}
-        self._meeting: dict[Node, list[Vector]] = {}
-        self._ties: dict[tuple[Node, ...], kernel.Ties] = {}
-        self._is_arranged = "s" not in table.column_names  # only a stack has samples
+        self._rankings: dict[tuple[Node, ...], Ranking] = {}
+        # On how many rows each long formula has been computed.
+        self._computed: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
+        self._is_arranged = False
         if where is not TRUE:
-            self._chosen = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
+            self._chosen = self._rows_meeting(where)
             self._sizes = [len(rows) for rows in self._chosen]
+            self._meeting.clear()
 
     def _inputs(self, node: Node) -> tuple[Node, ...]:
         if node in self._kept:
             return ()
         if isinstance(node, Total):
             return (node.key,)
-        if isinstance(node, Dot) and (matrix := Matrix(node.columns)) in self._kept:
-            return (matrix,)
+        if isinstance(node, Dot) and (self._is_spilled or Matrix(node.columns) in self._kept):
+            return (Matrix(node.columns),)
         return node.inputs
 
     def _plan(self, outputs: Sequence[Node]) -> Plan:
@@ -116,21 +129,21 @@ class HeldRows:
 
     def arrange(self) -> None:
         """Order each batch by sample and arm, so that a fit's rows are a slice and not a copy."""
-        if self._is_arranged or self._kept:
+        codes = [code for code in ARRANGED_BY if code.name in self.table.schema.names]
+        if self._is_arranged or self._is_spilled or self._kept or not codes:
             return
-        codes = [code for code in ARRANGED_BY if code.name in self.table.column_names]
         plan = self._plan(codes)
 
         def arranged(at: int) -> Vector:
             *arm, sample = self._compute(plan, codes, at, _ALL)
             # A byte sorts fastest. If codes wrap round, some rows are just copied after all.
             order = np.argsort((sample * 64 + sum(arm)).astype(np.uint8), kind="stable")
-            return order if self._chosen[at] is _ALL else self._chosen[at][order]
+            return order if self._chosen[at] is None else self._chosen[at][order]
 
         self._chosen = list(in_parallel(arranged, range(len(self._batches))))
         self._is_arranged = True
         self._meeting.clear()
-        self._ties.clear()
+        self._rankings.clear()
 
     def _build(self, matrix: Matrix) -> list[Vector]:
         """One allocation for all batches, which the system can back with large pages."""
@@ -141,8 +154,8 @@ class HeldRows:
 
         def fill(at: int) -> None:
             for row, column, plan in zip(parts[at], matrix.columns, plans, strict=True):
-                is_new = (column, at) not in self._gathered and self._is_arranged
-                if isinstance(column, Column) and self._chosen[at] is not _ALL and is_new:
+                is_new = self._is_arranged and (column, at) not in self._gathered
+                if isinstance(column, Column) and is_new:
                     stored = to_vector(self._batches[at].column(column.name))
                     self._gathered[column, at] = _take(stored, self._chosen[at], row)
                 else:
@@ -156,82 +169,118 @@ class HeldRows:
         return self.has_passing_room_for([*self._kept, *outputs])
 
     def has_passing_room_for(self, outputs: Iterable[Node]) -> bool:
-        """To hold them briefly. Else SQL would have to find every running sum again."""
+        """To hold them briefly."""
         return 8 * sum(self._sizes) * _width(outputs) < self._room
 
-    def _keep_costly(self, outputs: Sequence[Node]) -> None:
+    def _keep_costly(self, outputs: Sequence[Node], where: Node = TRUE) -> None:
+        """Sums, matrices and fits at once, and a long formula when it is about to be repeated."""
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
         sums = [node for node in new if isinstance(node, Running)]
         if sums or any(isinstance(node, Matrix) for node in outputs):
             self.arrange()
         for batch in batches_of(sums, lambda mass: walk([mass], self._inputs)):
             self._sum_in_order(batch)
-        for node in (node for node in new if node not in self._kept):
-            if isinstance(node, Matrix) and self.has_room_for([node]):
+        for node in (node for node in new if isinstance(node, Matrix) and node not in self._kept):
+            if not _reads_running_sums(node) and self.has_room_for([node]):
                 self._kept[node] = self._build(node)
-            elif isinstance(node, Fit) and self.has_room_for([node]):
-                self._kept[node] = [values for (values,) in self._whole([node])]
+        self._keep([node for node in new if isinstance(node, Fit) and node not in self._kept])
+        if len(self._sizes) > 1:
+            rows = sum(map(len, self._positions(where)))
+            below = walk(outputs, self._inputs)
+            long = [
+                n for n in below if isinstance(n, Call) and n.formula.operations >= _LONG_FORMULA
+            ]
+            for own in long:
+                self._computed[own] = self._computed.get(own, 0) + rows
+            self._keep([node for node in long if self._computed[node] > sum(self._sizes)])
 
-    def _whole(self, outputs: Sequence[Node]) -> list[list[Vector]]:
-        """The outputs for each batch, on all of its rows."""
-        plan = self._plan(outputs)
-        return list(
-            in_parallel(
-                lambda at: self._compute(plan, outputs, at, _ALL), range(len(self._batches))
-            )
-        )
+    def _keep(self, nodes: Sequence[Node]) -> None:
+        """As many as there is room for, in one pass."""
+        spare = int(self._room / (8 * sum(self._sizes) or 1)) - _width(self._kept)
+        nodes = [node for node in nodes if node not in self._kept][: max(spare, 0)]
+        if nodes:
+            plan, batches = self._plan(nodes), range(len(self._sizes))
+            found = in_parallel(lambda at: self._compute(plan, nodes, at), batches)
+            self._kept |= zip(nodes, zip(*found, strict=True), strict=True)
 
-    def _rows_meeting(self, where: Node) -> list[Vector]:
+    def _rows_meeting(self, where: Node) -> list[Stored]:
         if where not in self._meeting:
-            self._meeting[where] = [np.flatnonzero(mask) for (mask,) in self._whole([where])]
+            plan, store = self._plan([where]), self._store(not self._is_spilled)
+
+            def meeting(at: int) -> Stored:
+                return store(np.flatnonzero(*self._compute(plan, [where], at)))
+
+            self._meeting[where] = list(in_parallel(meeting, range(len(self._sizes))))
         return self._meeting[where]
+
+    def _store(self, has_room: bool) -> Store:
+        return self._spill.array if self._spill and not has_room else lambda values: values
+
+    def _pieces(self, outputs: Sequence[Node], where: Node, function: Piece[T]) -> Iterator[T]:
+        self._keep_costly(outputs, where)
+        plan, length = self._plan(outputs), batch_rows(outputs)
+        length = min(length, BATCH_ROWS // 2) if len(plan.steps) > _LONG_PLAN else length
+        meeting = self._positions(where)
+
+        def of_piece(piece: tuple[int, int]) -> T:
+            at, start = piece
+            rows = _run(meeting[at][start : start + length])
+            return function(self._compute(plan, outputs, at, rows), at, rows)
+
+        starts = [range(0, len(rows), length) for rows in meeting]
+        return in_parallel(of_piece, [(at, one) for at, own in enumerate(starts) for one in own])
+
+    def _positions(self, where: Node) -> Sequence[Stored | range]:
+        return [*map(range, self._sizes)] if where is TRUE else self._rows_meeting(where)
 
     def map(
         self, outputs: Sequence[Node], where: Node, function: Callable[[list[Vector]], T]
     ) -> Iterator[T]:
         """A function of the outputs, for each batch of the rows that meet a condition."""
-        self._keep_costly(outputs)
-        plan, length = self._plan(outputs), batch_rows(outputs)
-        length = min(length, BATCH_ROWS // 2) if len(plan.steps) > _LONG_PLAN else length
-        pieces: list[tuple[int, Any]] = []
-        for at, size in enumerate(self._sizes):
-            rows = range(size) if where is TRUE else self._rows_meeting(where)[at]
-            for start in range(0, len(rows), length):
-                pieces.append((at, _run(rows[start : start + length])))
-        return in_parallel(lambda piece: function(self._compute(plan, outputs, *piece)), pieces)
+        return self._pieces(outputs, where, lambda values, at, rows: function(values))
 
-    def labels(self, name: str, where: Node) -> pl.Series:
-        """A column of any type, for the rows of `map` and in their order."""
-        starts = np.cumsum([0, *map(len, self._batches)])
-        parts = zip(starts, starts[1:], self._chosen, self._rows_meeting(where), strict=False)
-        rows = [np.arange(start, end)[chosen][meeting] for start, end, chosen, meeting in parts]
-        return pl.Series(name, self.table[name]).gather(np.concatenate(rows))
+    def frames(self, outputs: Mapping[str, Node], where: Node) -> Iterator[pl.DataFrame]:
+        """The outputs by name, a batch at a time. The table's own columns may be of any type."""
+        labels = {name: node for name, node in outputs.items() if isinstance(node, Column)}
+        numbers = {name: node for name, node in outputs.items() if name not in labels}
 
-    def _column(self, column: Column, at: int) -> Vector:
-        found = self._gathered.get((column, at))
-        if found is None:
-            found = _take(to_vector(self._batches[at].column(column.name)), self._chosen[at])
-            if self._is_arranged:
-                self._gathered[column, at] = found
-        return found
+        def frame(values: list[Vector], at: int, rows: Any) -> pl.DataFrame:
+            batch, chosen = self._batches[at], self._chosen[at]
+            places = (np.arange(len(batch)) if chosen is None else chosen)[rows]
+            stored = {n: pl.Series(batch[own.name]).gather(places) for n, own in labels.items()}
+            return pl.DataFrame(dict(zip(numbers, values, strict=True)) | stored)
 
-    def _compute(self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any) -> list[Vector]:
+        return self._pieces(list(numbers.values()), where, frame)
+
+    def _column(self, column: Column, at: int, batch: pa.RecordBatch, rows: Any) -> Vector:
+        if (column, at) in self._gathered:
+            return _take(self._gathered[column, at], rows)
+        found, chosen = to_vector(batch.column(column.name)), self._chosen[at]
+        if not self._is_arranged:
+            return _take(found, rows if chosen is None else chosen[rows])
+        self._gathered[column, at] = _take(found, chosen)
+        return _take(self._gathered[column, at], rows)
+
+    def _compute(
+        self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any = _ALL
+    ) -> list[Vector]:
         size = len(range(self._sizes[at])[rows] if isinstance(rows, slice) else rows)
+        batch = self._batches[at]
         values: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
             for node, inputs, spent in plan.steps:
                 arguments = [values[argument] for argument in inputs]
                 if node in self._kept:
                     values[node] = _take(self._kept[node][at], rows)
-                    if node in plan.dots:
-                        dots, coefficients = plan.dots[node]
-                        values |= zip(dots, coefficients @ values[node], strict=True)
                 elif isinstance(node, Column):
-                    values[node] = _take(self._column(node, at), rows)
+                    values[node] = self._column(node, at, batch, rows)
                 elif isinstance(node, Total):
                     values[node] = self._totals[node][arguments[0]]
                 elif node not in values:
                     values[node] = value_of(node, arguments, size)
+                if node in plan.dots:
+                    dots, coefficients = plan.dots[node]
+                    values |= zip(dots, coefficients @ values[node], strict=True)
                 for argument in spent:
                     del values[argument]
         return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
@@ -240,35 +289,36 @@ class HeldRows:
         """One sort serves all the running sums of a score, in either direction."""
         score, key, where = sums[0].score, sums[0].key, sums[0].rows
         masses = list(dict.fromkeys(node.mass for node in sums))
-        self._keep_costly([score, key, *masses])
-        meeting = [*map(range, self._sizes)] if where is TRUE else self._rows_meeting(where)
-        rows, ends = (
-            [_run(own) if len(own) else slice(0) for own in meeting],
-            np.cumsum([0, *map(len, meeting)]),
-        )
+        self._keep_costly([score, key, *masses], where)
+        meeting = self._positions(where)
 
-        def joined(outputs: Sequence[Node]) -> Vector:
-            plan, found = self._plan(outputs), np.empty((len(outputs), ends[-1]))
+        def columns(outputs: Sequence[Node]) -> Columns:
+            plan = self._plan(outputs)
+            return lambda at: self._compute(plan, outputs, at, _run(meeting[at][:]))
 
-            def fill(at: int) -> None:
-                for row, own in zip(found, self._compute(plan, outputs, at, rows[at]), strict=True):
-                    row[ends[at] : ends[at + 1]] = own
+        if (score, key, where) not in self._rankings:
+            other = self._rankings.get((reverse(score), key, where))
+            self._rankings[score, key, where] = (
+                other.reversed()
+                if other
+                else rank(
+                    columns([score, key]),
+                    [len(rows) for rows in meeting],
+                    len(key.parts),
+                    self._store(not self._is_spilled),
+                    self._room,
+                )
+            )
+        store = self._store(self.has_room_for(sums))
 
-            list(in_parallel(fill, range(len(rows))))
-            return found
+        def keep(values: Vector, at: int) -> Stored:
+            if where is not TRUE:
+                values = _spread(values, _run(meeting[at][:]), self._sizes[at])
+            return store(values)
 
-        if (score, key, where) not in self._ties:
-            other = self._ties.get((reverse(score), key, where))
-            ties = other.reversed() if other else kernel.ties(*joined([score, key]))
-            self._ties[score, key, where] = ties
-        values = dict(zip(masses, joined(masses), strict=True))
-
-        def summed(node: Running) -> list[Vector]:
-            whole = self._ties[score, key, where].running(values[node.mass], node.column)
-            parts = np.split(whole, ends[1:-1])
-            return parts if where is TRUE else list(map(_spread, parts, rows, self._sizes))
-
-        self._kept |= zip(sums, in_parallel(summed, sums), strict=True)
+        wanted = [(masses.index(node.mass), node.column) for node in sums]
+        found = self._rankings[score, key, where].sums(columns(masses), wanted, keep)
+        self._kept |= zip(sums, found, strict=True)
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -278,12 +328,18 @@ class HeldRows:
             yield
         finally:
             for node in self._kept.keys() - before:
-                if any(isinstance(own, Running) for own in beneath([node])):
+                if _reads_running_sums(node):
                     del self._kept[node]
+
+
+def _reads_running_sums(node: Node) -> bool:
+    return any(isinstance(own, Running) for own in beneath([node]))
 
 
 def _run(rows: Any) -> Any:
     """A slice, if the rows lie side by side."""
+    if not len(rows):
+        return slice(0)
     is_run = rows[-1] - rows[0] == len(rows) - 1
     return slice(rows[0], rows[-1] + 1) if is_run else rows
 
@@ -294,7 +350,9 @@ def _spread(values: Vector, rows: Any, size: int) -> Vector:
     return whole
 
 
-def _take(values: Vector, rows: Any, out: Vector | None = None) -> Vector:
+def _take(values: Stored, rows: Any, out: Vector | None = None) -> Vector:
+    if isinstance(values, SpilledArray):
+        return values[rows]
     return (
         values[..., rows]
         if isinstance(rows, slice)

@@ -1,4 +1,4 @@
-"""Cross-products and running sums in NumPy, for rows that are in this process."""
+"""Cross-products in NumPy, for rows that are in this process."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -63,7 +63,12 @@ def combine(batches: Iterable[Groups], shapes: Sequence[tuple[int, int]]) -> Cro
 def _product(left: Array | None, right: Array | None, weight: Array) -> Any:
     if left is None:
         return weight.sum(keepdims=True) if right is None else np.dot(right, weight)
-    return np.dot(left, weight)[:, None] if right is None else np.dot(left * weight, right.T)
+    if right is None:
+        return np.dot(left, weight)[:, None]
+    # Rows are in order of their arm, and a weight is often 0 outside one.
+    has_weight = weight != 0
+    rows = slice(has_weight.argmax(), len(weight) - has_weight[::-1].argmax())
+    return np.matmul(left[:, rows] * weight[rows], right[:, rows].T)
 
 
 def split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np.intp] | slice]]:
@@ -83,38 +88,3 @@ def split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np.
     changes = np.flatnonzero(np.diff(matrix[:, order]).any(axis=0)) + 1
     for rows in np.split(order, changes):
         yield tuple(matrix[:, rows[0]].tolist()), rows
-
-
-class Ties(NamedTuple):
-    """The distinct scores of each part, numbered in order."""
-
-    of_row: NDArray[np.intp]
-    # Where each part starts, and last of all how many there are.
-    bounds: NDArray[np.intp]
-
-    def reversed(self) -> "Ties":
-        return Ties(self.bounds[-1] - 1 - self.of_row, self.bounds[-1] - self.bounds[::-1])
-
-    def running(self, mass: Array, column: str) -> Array:
-        """For each row, a column of `order/running_sums.sql`."""
-        tied = np.bincount(self.of_row, mass).astype(float, copy=False)
-        sums = np.empty(len(tied))
-        for start, end in pairwise(self.bounds.tolist()):
-            np.cumsum(tied[start:end], out=sums[start:end])
-        return (sums if column == "upto" else sums - tied / 2).take(self.of_row)
-
-
-def ties(score: Array, part: Array) -> Ties:
-    if not len(score):
-        return Ties(np.zeros(0, np.intp), np.zeros(1, np.intp))
-    falls = (score[1:] <= score[:-1]).all()  # as in a table that was sorted for its risk sets
-    order = np.arange(len(score))[::-1] if falls else np.argsort(score)
-    if part.any():
-        order = order[np.argsort(part[order].astype(np.int16), kind="stable")]
-        part = part[order]
-    new_part = np.r_[True, part[1:] != part[:-1]]
-    score = score[order]
-    new_tie = new_part | np.r_[True, score[1:] != score[:-1]]
-    of_row = np.empty(len(order), np.intp)
-    of_row[order] = np.cumsum(new_tie) - 1
-    return Ties(of_row, np.flatnonzero(np.r_[new_part[new_tie], True]))

@@ -46,13 +46,13 @@ class LocalRows(Rows):
     engine: DuckDB
     _held: HeldRows | None = None
 
-    def _in_memory(self, nodes: Sequence[Node]) -> HeldRows | None:
+    def _as_arrays(self, nodes: Sequence[Node]) -> HeldRows | None:
         """The rows as arrays, if the stack is held so and the nodes can be computed from them."""
-        table = self.engine.held.get(self.table)
+        table = self.engine.held.get(self.table, self.engine.spilled.get(self.table))
         if table is None:
             return None
         if self._held is None or self._held.table is not table:
-            self._held = HeldRows(table, self.where, self.totals, self.engine.spare_bytes)
+            self._held = HeldRows(self.engine, table, self.where, self.totals)
         self.settle(nodes)
         return self._held if self._held.can_compute(nodes) else None
 
@@ -60,14 +60,14 @@ class LocalRows(Rows):
         self, nodes: Sequence[Node], where: Node, function: Callable[[list[Vector]], T]
     ) -> Iterator[T]:
         """A function of the nodes' values, for each batch of the rows that meet a condition."""
-        held = self._in_memory(nodes)
+        held = self._as_arrays(nodes)
         return (
             held.map(nodes, where, function) if held else map(function, self._stream(nodes, where))
         )
 
     def replayable(self, nodes: Sequence[Node], where: Node) -> Replay:
         """As `map`, for many passes. The batches are kept if there is room."""
-        held = self._in_memory(nodes)
+        held = self._as_arrays(nodes)
         if held is None or not held.has_room_for(nodes):
             return partial(self.map, nodes, where)
         return partial(in_parallel, items=list(held.map(nodes, where, list)))
@@ -76,14 +76,15 @@ class LocalRows(Rows):
         flat = [column for n in nodes for column in (n.columns if isinstance(n, Matrix) else [n])]
         names = column_names(flat)
         query = self.select({name: node for node, name in names.items()}, where)
-        for batch in self.engine.batches(query, batch_rows(nodes)):
-            found = dict(zip(names, map(to_vector, batch.columns), strict=True))
-            yield [
-                np.array([found[c] for c in node.columns])
-                if isinstance(node, Matrix)
-                else found[node]
-                for node in nodes
-            ]
+        with self.engine.reader(query, batch_rows(nodes)) as reader:
+            for batch in reader:
+                found = dict(zip(names, map(to_vector, batch.columns), strict=True))
+                yield [
+                    np.array([found[c] for c in node.columns])
+                    if isinstance(node, Matrix)
+                    else found[node]
+                    for node in nodes
+                ]
 
     def aggregate(
         self,
@@ -96,7 +97,7 @@ class LocalRows(Rows):
         is_simple = all(function in _REDUCTIONS for function, _ in measures) and all(
             isinstance(code, Keyword) or code in ARRANGED_BY for code in by
         )
-        if not is_simple or not (held := self._in_memory([*by, *nodes])):
+        if not is_simple or not (held := self._as_arrays([*by, *nodes])):
             return super().aggregate(measures, by, where, limit)
         steps = [_REDUCTIONS[function] for function, _ in measures]
 
@@ -126,9 +127,9 @@ class LocalRows(Rows):
         nodes = list(dict.fromkeys([*codes, *sides.values(), *(cross.weight for cross in crosses)]))
         shapes = [(len(cross.left), len(cross.right)) for cross in crosses]
         is_wide = sum(left * right for left, right in shapes) > _MOST_SQL_SUMS
-        if parts > _MOST_KERNEL_PARTS or not (is_wide or self._in_memory(nodes)):
+        if parts > _MOST_KERNEL_PARTS or not (is_wide or self._as_arrays(nodes)):
             return super()._cross(crosses, codes, where, parts)
-        if not codes and self._in_memory(nodes):
+        if not codes and self._as_arrays(nodes):
             crosses = [Cross(a, b, Summed(w) if a == b == (ONE,) else w) for a, b, w in crosses]
             nodes = list(dict.fromkeys([*sides.values(), *(cross.weight for cross in crosses)]))
 
@@ -141,39 +142,46 @@ class LocalRows(Rows):
         return kernel.combine(self.map(nodes, where, cross), shapes)
 
     @contextmanager
-    def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
-        held = self._in_memory(list(outputs.values()))
-        if held is None or not held.has_passing_room_for(outputs.values()):
-            yield self.select(outputs, where)
-            return
-        varying = {n: node for n, node in outputs.items() if not isinstance(node, Number | Keyword)}
-        labels = {n: node.name for n, node in varying.items() if isinstance(node, Column)}
-        numbers = {name: node for name, node in varying.items() if name not in labels} or {
-            "one": ONE
-        }
-        batches = held.map(list(numbers.values()), where, list)
-        frame = pl.concat([pl.DataFrame(dict(zip(numbers, b, strict=True))) for b in batches])
-        frame = frame.with_columns(
-            **{n: held.labels(column, where) for n, column in labels.items()}
-        )
-        table = self.engine.load("computed", frame.to_arrow())
+    def _table_of(self, frames: Iterator[pl.DataFrame], has_room: bool) -> Iterator[str]:
+        import pyarrow as pa
+
+        if has_room:
+            table = self.engine.hold(pl.concat(frames).to_arrow())
+        else:
+            first = next(frames)
+            arrows = (frame.to_arrow() for frame in chain([first], frames))
+            batches = (batch for arrow in arrows for batch in arrow.to_batches())
+            reader = pa.RecordBatchReader.from_batches(first.to_arrow().schema, batches)
+            table = self.engine.hold_in_files(reader)
         try:
-            columns = {**outputs, **{name: Column(name) for name in varying}}
-            yield select(columns, table, TRUE, self.engine.dialect, {})
+            yield table
         finally:
             self.engine.drop(table)
 
     @contextmanager
+    def computed(self, outputs: Mapping[str, Node], where: Node = TRUE) -> Iterator[str]:
+        held = self._as_arrays(list(outputs.values()))
+        has_room = bool(held and held.has_passing_room_for(outputs.values()))
+        if held is None or not (has_room or self.engine.spill):
+            yield self.select(outputs, where)
+            return
+        varying = {n: node for n, node in outputs.items() if not isinstance(node, Number | Keyword)}
+        with self._table_of(held.frames(varying or {"one": ONE}, where), has_room) as table:
+            columns = {**outputs, **{name: Column(name) for name in varying}}
+            yield select(columns, table, TRUE, self.engine.dialect, {})
+
+    @contextmanager
     def passing(self) -> Iterator[None]:
-        held = self._in_memory([])
+        held = self._as_arrays([])
         with super().passing(), held.passing() if held else nullcontext():
             yield
 
     @contextmanager
     def apart(self, outputs: Mapping[str, Node], where: Node, rate: Node) -> Iterator[Rows]:
         nodes = [*outputs.values(), rate]
-        held = self._in_memory(nodes)
-        if held is None or not held.has_passing_room_for(nodes):
+        held = self._as_arrays(nodes)
+        has_room = bool(held and held.has_passing_room_for(nodes))
+        if held is None or not (has_room or self.engine.spill):
             with super().apart(outputs, where, rate) as rows:
                 yield rows
             return
@@ -186,16 +194,18 @@ class LocalRows(Rows):
             return [column[rows] for column in columns]
 
         held.arrange()
-        columns = list(zip(*held.map(nodes, where, drawn), strict=True))
-        order = np.argsort(np.concatenate(columns[0]))
-        found = in_parallel(lambda parts: np.concatenate(parts).take(order), columns)
-        frame = dict(zip(outputs, found, strict=True))
-        table = self.engine.hold(pl.DataFrame(frame).to_arrow())
-        try:
+        batches = held.map(nodes, where, drawn)
+        if has_room:
+            batches = iter([_sorted_by_first(list(zip(*batches, strict=True)))])
+        frames = (pl.DataFrame(dict(zip(outputs, own, strict=True))) for own in batches)
+        with self._table_of(frames, has_room) as table:
             yield LocalRows(self.engine, table)
-        finally:
-            self.engine.drop(table)
 
     def release(self) -> None:
         super().release()
         self._held = None
+
+
+def _sorted_by_first(columns: Sequence[Sequence[Vector]]) -> list[Vector]:
+    order = np.argsort(np.concatenate(columns[0]))
+    return list(in_parallel(lambda batches: np.concatenate(batches).take(order), columns))

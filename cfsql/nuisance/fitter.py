@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cfsql import progress
-from cfsql.builder.compose import apply, combine, only, per_part
+from cfsql.builder.compose import apply, combine, implies, only, per_part
 from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Key, Named, Node, Refitted, Total, beneath
 from cfsql.data.cohort import Cohort, key_of
 from cfsql.data.terms import Part, Term
@@ -233,7 +233,8 @@ class Fitter:
         columns = {regressor.node for regressor in regressors}
         rows = (source.where, target.where)
         if len(columns) > 1 and not any(
-            columns <= c and rows == (s, t) for c, s, t in self._supported
+            columns <= c and implies(s, source.where) and t is target.where
+            for c, s, t in self._supported
         ):
             aliases, centre = self.aliases(regressors, source.where, size)
             wanted = self.regressors(model, arm)

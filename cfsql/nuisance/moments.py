@@ -239,14 +239,16 @@ class ArrayPasses(Passes):
         weights, responses, samples = zip(*self._replay(survey), strict=True)
         self.total_weight = sum(weights)
         self.mean_response = sum(responses) / self.total_weight
-        self._sample = [np.concatenate(arrays, axis=-1) for arrays in zip(*samples, strict=True)]
-        self.centre = np.r_[0, self._sample[0][1:].mean(axis=1)]
+        halves = [samples[0::2], samples[1::2]]
+        self._sample = [[*map(np.hstack, zip(*own, strict=True))] for own in halves if own]
+        sums = sum(x.sum(axis=1) for x, _, _ in self._sample)
+        self.centre = np.r_[0, sums[1:] / sum(len(y) for _, y, _ in self._sample)]  # type: ignore[index]
         self._has_pilot = share < 0.25 and self.family == "binomial"
 
     @contextmanager
     def pilot(self) -> Iterator[Passes | None]:
         pilot = copy(self)
-        pilot._replay = partial(in_parallel, items=[self._sample])
+        pilot._replay = partial(in_parallel, items=self._sample)
         yield pilot if self._has_pilot else None
 
     def _formula(self, name: str) -> Function:

@@ -22,8 +22,8 @@ from cfsql.builder.nodes import (
     Total,
 )
 from cfsql.data.units import COUNT, FOLD, ROW, UNIT
-from cfsql.engines import kernel
 from cfsql.engines.arrays import Vector, evaluate, to_vectors, value_of
+from cfsql.engines.ranking import Ties, ties
 from cfsql.engines.rows import MOST_OUTPUTS, Rows
 from cfsql.errors import ConvergenceError
 from cfsql.inference.bootstrap.batch import Batch
@@ -66,8 +66,8 @@ class Fixed:
     def _value(self, node: Node, where: Node) -> Any:
         return self.on(self._values[node], where)
 
-    def _ties(self, score: Node, key: Node) -> kernel.Ties:
-        return kernel.ties(*(np.broadcast_to(self._values[n], self.size) for n in (score, key)))
+    def _ties(self, score: Node, key: Node) -> Ties:
+        return ties(*(np.broadcast_to(self._values[n], self.size) for n in (score, key)))
 
     def _matrix(self, columns: tuple[Node, ...], where: Node) -> Array:
         """A column that varies is left at 0."""
@@ -150,7 +150,7 @@ class ArrayBatch(Batch):
             self._each(node.mass),
         )
         if node.score in self.plan.depth:
-            each = [kernel.ties(score, part) for score in scores]
+            each = [ties(score, part) for score in scores]
         else:
             each = [self._fixed.ties(node.score, node.key)] * self.size
         pairs = zip(each, masses, strict=True)
