@@ -1,16 +1,23 @@
 """Data that are larger than `memory_limit`."""
 
 import stat
+import tracemalloc
 from pathlib import Path
 
 import duckdb
 import numpy as np
+import polars as pl
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import cfsql
-from benchmarks import data
+from benchmarks import data, follow_up, lives
+from cfsql.engines import duck, held, ranking, spill
+from tests.helpers import ROLES, assert_same, simulate
 
-ROLES = {"outcome": "y", "treatment": "a", "covariates": data.COVARIATES}
+pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
+
+LARGE = ROLES | {"covariates": data.COVARIATES}
 # The stack of a million rows takes 104 MB.
 ROWS, LIMIT = 1_000_000, "100MB"
 
@@ -20,23 +27,131 @@ def path(tmp_path_factory):
     return data.write(tmp_path_factory.mktemp("large") / "cohort.parquet", ROWS)
 
 
-def numbers(result):
-    return result.to_polars().select("estimate", "std_error").to_numpy()
+def private_files():
+    return [own for own in Path(spill.private_path()).parent.rglob("*") if own.is_file()]
 
 
 @pytest.mark.parametrize("in_a_database", [False, True])
 def test_a_stack_spills_in_private_and_leaves_nothing(path, in_a_database, tmp_path):
-    options = {"memory_limit": LIMIT}
+    options, before = {"memory_limit": LIMIT}, private_files()
     if in_a_database:
         duckdb.connect(tmp_path / "own.duckdb").close()
         options["con"] = tmp_path / "own.duckdb"
-    with cfsql.Study(path, **ROLES, **options) as study:
+    with cfsql.Study(path, **LARGE, **options) as study:
         found = study.evaluate("g", under=0)
-        engine = study._specification.stack.engine
-        ((folder,),) = engine.query("SELECT current_setting('temp_directory')")
-        assert any(Path(folder).iterdir())
-        assert stat.S_IMODE(Path(folder).parent.stat().st_mode) == 0o700
-    assert not Path(folder).exists()
+        assert sum(own.stat().st_size for own in private_files()) > 100e6
+        assert stat.S_IMODE(Path(spill.private_path()).parent.stat().st_mode) == 0o700
+    assert private_files() == before
     assert {own.name for own in tmp_path.iterdir()} <= {"own.duckdb"}
-    with cfsql.Study(path, **ROLES) as study:
-        np.testing.assert_allclose(numbers(found), numbers(study.evaluate("g", under=0)), rtol=1e-7)
+    with cfsql.Study(path, **LARGE) as study:
+        assert_same(found, study.evaluate("g", under=0), tolerance=1e-7)
+
+
+def test_arrays_stay_under_the_size_of_the_stack(path, monkeypatch):
+    monkeypatch.setattr(duck, "BATCH_ROWS", 2**13)
+    with cfsql.Study(path, **LARGE, memory_limit=LIMIT) as study:
+        tracemalloc.start()
+        try:
+            study.evaluate("g", under=0)
+            assert tracemalloc.get_traced_memory()[1] < 50e6
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_users_connection_writes_no_file_of_ours(path):
+    con, before = duckdb.connect(config={"memory_limit": "400MB"}), private_files()
+    with cfsql.Study(
+        path, outcome="y", treatment="a", covariates=data.COVARIATES, con=con
+    ) as study:
+        study.mean(0, estimator="naive")
+        assert con.sql("FROM duckdb_tables() WHERE estimated_size = 1e6").fetchall()
+        assert private_files() == before
+
+
+def _timed():
+    table = lives.censored(np.random.default_rng(3), 1500)
+    return table.with_columns(site=pl.int_range(pl.len()) % 40)
+
+
+_STACK = simulate(1500).with_columns(x2=pl.when(pl.col("site") > 0).then("x2"))
+_PLAIN = ROLES | {"source": "s", "missing": "drop"}
+_EVENT = follow_up.ROLES | {"outcome": follow_up.EVENT}
+_VISITS = follow_up.OF_VISITS | {"outcome": cfsql.Event("time", "status", 3)}
+QUESTIONS = {
+    "ranks in groups": (_STACK, _PLAIN, lambda own: own.evaluate(["g", "h"], 0, by="ward")),
+    "a survey": (
+        _STACK,
+        _PLAIN | {"weights": "w", "strata": "stratum", "cluster": "ward || site"},
+        lambda own: own.evaluate("h", 0),
+    ),
+    "quantiles": (
+        _STACK,
+        _PLAIN | {"frequency": "f", "covariates": ["spline(x1, 3)", "x2", "ward"]},
+        lambda own: own.effect(1, trim_quantile=0.95),
+    ),
+    "balance": (_STACK, _PLAIN, lambda own: own.balance()),
+    "a fit": (_STACK, _PLAIN, lambda own: own.fit(["x1", "sex"], 0).coefficients),
+    "a user's loss": (_STACK, _PLAIN, lambda own: own.evaluate("g", 0, metrics="SIN(y - g)")),
+    "a learner": (
+        _STACK,
+        _PLAIN | {"outcome_model": LogisticRegression()},
+        lambda own: own.mean(0),
+    ),
+    "censoring": (_timed(), _EVENT, lambda own: own.evaluate("g", 0)),
+    "hazards": (_timed(), _EVENT | {"cluster": "site"}, lambda own: own.hazard_ratio(1)),
+    "a strategy": (
+        lives.visits(np.random.default_rng(4), 1500),
+        _VISITS,
+        lambda own: own.mean(cfsql.Strategy(0)),
+    ),
+}
+
+
+@pytest.mark.parametrize("share", [0, 0.2], ids=["in files", "in memory"])
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_many_batches_give_the_same(name, share, monkeypatch):
+    table, roles, ask = QUESTIONS[name]
+    with cfsql.Study(table, **roles) as study:
+        wanted = ask(study)
+    monkeypatch.setattr(duck, "HELD_SHARE", share)
+    monkeypatch.setattr(ranking, "_MOST_WHOLE", 0)
+    for module in (duck, held):
+        monkeypatch.setattr(module, "BATCH_ROWS", 400)
+    with cfsql.Study(table, **roles) as study:
+        assert_same(ask(study), wanted, tolerance=1e-7)
+        assert bool(study._specification.stack.engine.spilled) == (share == 0)
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 900, 10**9])
+@pytest.mark.parametrize("parts", [1, 5])
+@pytest.mark.parametrize("spare_bytes", [0, 1e9], ids=["in buckets", "whole"])
+def test_running_sums_against_every_pair(distinct, parts, spare_bytes):
+    rng, sizes = np.random.default_rng(distinct), [700, 0, 1, 900, 400]
+    score, part = rng.integers(distinct, size=2001) - 3.0, rng.integers(parts, size=2001)
+    mass, ends = rng.normal(size=2001), np.cumsum([0, *sizes])
+
+    def batches(*columns):
+        return lambda at: [own[ends[at] : ends[at + 1]] for own in columns]
+
+    rising = ranking.rank(batches(score, part), sizes, parts, lambda own: own, spare_bytes)
+    for order, sign in [(rising, 1), (rising.reversed(), -1)]:
+        found = order.sums(batches(mass), [(0, "upto"), (0, "below")], lambda own, at: own)
+        gaps, is_alike = sign * (score[:, None] - score), part[:, None] == part
+        for own, tie in zip(found, [1, 0.5], strict=True):
+            wanted = (np.heaviside(gaps, tie) * is_alike) @ mass
+            np.testing.assert_allclose(np.concatenate(own), wanted, atol=1e-10)
+
+
+def test_a_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(duck, "HELD_SHARE", 0)
+    monkeypatch.setattr(spill, "private_path", lambda: str(tmp_path / "file" / "folder"))
+    with pytest.raises(cfsql.EngineError, match=r"cannot spill to .*TMPDIR"):
+        cfsql.Study(simulate(), **ROLES).effect(1)
+
+
+def test_an_expression_that_fails_on_a_late_row(path):
+    term = "CAST(CASE WHEN x0 > 125 THEN 'tall' ELSE '1' END AS DOUBLE)"
+    study = cfsql.Study(path, **LARGE | {"covariates": ["x1", term]}, memory_limit=LIMIT)
+    with study, pytest.raises(cfsql.EngineError, match=r"DuckDB: .*convert"):
+        study.effect(1)

@@ -112,6 +112,9 @@ class Catalog:
     def is_text(self, text: str) -> bool:
         return "text" in self._own_kinds(text, self.written(text)).values()
 
+    def is_whole(self, text: str) -> bool:
+        return {*self._own_kinds(text, self.written(text)).values()} == {"integer"}
+
     def keep(self, key: object, make: Callable[[], AnyVariable]) -> AnyVariable:
         if key not in self.variables:
             self.variables[key] = make()

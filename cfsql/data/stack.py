@@ -168,7 +168,8 @@ class Stack:
             return self.roles.event.status_variable(self.catalog, self._of_outcome)
         text = self.roles.outcome
         found = self.catalog.numbers(text, "y", self._of_outcome(text), yes_or_no=True)
-        found.trees = {one: finite(tree) for one, tree in found.trees.items()}
+        if not self.catalog.is_whole(self.final(text)):
+            found.trees = {one: finite(tree) for one, tree in found.trees.items()}
         return found
 
     def _time(self) -> Variable:

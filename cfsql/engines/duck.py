@@ -13,7 +13,7 @@ import duckdb
 from sqlglot import exp
 
 from cfsql.builder import text
-from cfsql.engines.base import Engine, Kind, Row
+from cfsql.engines.base import Engine, Kind, Row, Undo
 from cfsql.engines.spill import Spill, SpilledTable, private_path
 from cfsql.errors import EngineError, SpecificationError
 
@@ -146,13 +146,26 @@ class DuckDB(Engine):
             exp.to_identifier(n, quoted=True).sql("duckdb") for n in (catalog, schema)
         ), ""
 
+    def _reading(self, sql: str) -> duckdb.DuckDBPyConnection:
+        """DuckDB learns of arrays at the first query that names them, as most never have one."""
+        for name, table in (self.held | self.spilled).items():
+            if name in sql and name not in self._frames:
+                self._load(name, table)
+        return self.connection
+
+    @contextmanager
+    def transaction(self) -> Iterator[Undo]:
+        self._reading(" ".join(self.owned))  # or a rollback would make DuckDB forget them
+        with super().transaction() as undo:
+            yield undo
+
     def query(self, sql: str) -> list[Row]:
         with _translated():
-            return self.connection.execute(sql).fetchall()
+            return self._reading(sql).execute(sql).fetchall()
 
     def kinds(self, sql: str) -> list[tuple[str, Kind]]:
         with _translated():
-            return relation_kinds(self.connection.sql(sql))
+            return relation_kinds(self._reading(sql).sql(sql))
 
     def _materialise(self, name: str, sql: str) -> None:
         self.query(f"CREATE TEMP TABLE {name} AS {sql}")
@@ -163,12 +176,11 @@ class DuckDB(Engine):
         self._frames.add(name)
 
     def _drop(self, name: str) -> None:
-        self.held.pop(name, None)
-        self.spilled.pop(name, None)
+        is_arrays = self.held.pop(name, self.spilled.pop(name, None)) is not None
         try:
             if name in self._frames:
                 self.connection.unregister(name)
-            else:
+            elif not is_arrays:
                 self.connection.execute(f"DROP TABLE IF EXISTS {name}")
         except (duckdb.ConnectionException, duckdb.TransactionException):
             pass  # it went with its connection, or will go with the failed transaction
@@ -182,7 +194,7 @@ class DuckDB(Engine):
 
     def arrow(self, sql: str) -> pa.Table:
         with _translated():
-            return self.connection.sql(sql).to_arrow_table(BATCH_ROWS)
+            return self._reading(sql).sql(sql).to_arrow_table(BATCH_ROWS)
 
     @contextmanager
     def reader(self, sql: str, rows: int | None = None) -> Iterator[pa.RecordBatchReader]:
@@ -194,7 +206,10 @@ class DuckDB(Engine):
             except OSError as error:  # how Arrow reports a query that fails on a later row
                 raise duckdb.Error(str(error)) from None
 
-        with _translated(), self.connection.sql(sql).to_arrow_reader(rows or BATCH_ROWS) as reader:
+        with (
+            _translated(),
+            self._reading(sql).sql(sql).to_arrow_reader(rows or BATCH_ROWS) as reader,
+        ):
             yield pa.RecordBatchReader.from_batches(reader.schema, batches(reader))
 
     def can_hold(self, sql: str, width: int) -> bool:
@@ -211,7 +226,7 @@ class DuckDB(Engine):
 
     def hold(self, frame: pa.Table) -> str:
         """As `load`, for a stack, on which NumPy may then work directly."""
-        name = self.load("stack", frame)
+        name = self._new_name("stack")
         self.held[name] = frame
         return name
 
@@ -219,7 +234,7 @@ class DuckDB(Engine):
         """As `hold`, for rows that do not fit in memory."""
         assert self.spill
         table = SpilledTable(reader, self.spill)
-        name = self.load("stack", table)
+        name = self._new_name("stack")
         self.spilled[name] = table
         return name
 

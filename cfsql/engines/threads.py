@@ -9,6 +9,7 @@ from functools import cache
 from threading import Lock
 from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
@@ -23,6 +24,9 @@ _limits: list[Any] = []
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process, as a forked child has none of its parent's threads."""
+    # glibc returns freed memory to the system until it has once freed so large a block. Each
+    # batch's arrays would then be faulted in again.
+    np.empty(31 * 2**20, np.uint8)
     return ThreadPoolExecutor(_WORKERS, "cfsql")
 
 
