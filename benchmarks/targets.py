@@ -76,11 +76,11 @@ def small(bench):
 def imports(bench):
     sides = [
         partial(timed, subprocess.check_call, [sys.executable, "-c", f"import {names}"])
-        for names in ("cfsql", "duckdb, polars, sqlglot")
+        for names in ("cfsql", "cfsql; cfsql.Study", "duckdb, polars, sqlglot")
     ]
-    yield Ratio(
-        "`import cfsql` / duckdb, polars and sqlglot", *seconds(*sides, repeats=9), "≤", 1.5
-    )
+    bare, whole, theirs = seconds(*sides, repeats=9)
+    note = f"names load at first use; with `Study`, {whole / theirs:.1f}"
+    yield Ratio("`import cfsql` / duckdb, polars and sqlglot", bare, theirs, "≤", 1.5, note)
 
 
 def transport(bench):
