@@ -28,7 +28,7 @@ from cfsql.data.means import Means
 from cfsql.data.samples import assign_design, open_inputs
 from cfsql.engines.connect import Connections
 from cfsql.engines.threads import one_blas_thread
-from cfsql.errors import AnalysisWarning, Error, SpecificationError
+from cfsql.errors import AnalysisWarning, Error
 from cfsql.nuisance.models import BART, GLM, Cells, Known, Learner
 from cfsql.prediction.model import Model
 from cfsql.report import page
@@ -342,24 +342,10 @@ class Study:
             against: A published (estimate, low, high), to stand in for the second source.
             margin: The largest difference that would not matter; or a dict of them, by metric.
         """
-        subject = Subject(under, versus, predictions, metrics, threshold)
+        subject = Subject(under, versus, predictions, metrics, threshold, predictors, at)
+        verb = benchmark if predictors is None else benchmark_model
         choices = read_options(options, "benchmark", _TILTS)
-        others = {
-            "predictions": predictions,
-            "metrics": metrics,
-            "threshold": threshold,
-            "against": against,
-        }
-        for name, value in others.items() if predictors is not None else [("at", at)]:
-            if value is not None:
-                raise SpecificationError(
-                    "`at` needs `predictors`."
-                    if name == "at"
-                    else f"`{name}` cannot go with `predictors`."
-                )
-        if predictors is not None:
-            return self._ask("benchmark", benchmark_model, subject, predictors, at, margin, choices)
-        return self._ask("benchmark", benchmark, subject, against, margin, choices)
+        return self._ask("benchmark", verb, subject, against, margin, choices)
 
     def ignorability(
         self,

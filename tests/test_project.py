@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +14,12 @@ import pytest
 
 import cfsql
 from cfsql import demo
+from cfsql.analyses.metrics import METRICS, Metric
 from cfsql.analyses.options import Options
+from cfsql.builder import formulas
 from cfsql.cli import main
 from cfsql.nuisance import glm
-from tests.helpers import blocks, one
+from tests.helpers import ROLES, blocks, one, simulate
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -194,3 +197,25 @@ def test_a_second_verb_refits_nothing(monkeypatch):
         study.balance()
         study.overlap()
     assert len(fitted) == 4
+
+
+def test_a_new_metric_is_one_file_and_one_line(monkeypatch, tmp_path):
+    shutil.copytree(ROOT / "sql", tmp_path / "sql")
+    text = "-- Youden's index.\nSELECT sensitivity + specificity - 1 AS youden FROM metrics"
+    (tmp_path / "sql/metrics/youden.sql").write_text(text)
+    monkeypatch.setattr(formulas, "SQL_FOLDER", tmp_path / "sql")
+    monkeypatch.setitem(METRICS, "youden", Metric("linear", "Youden's index", "most"))
+    asked = {"under": 0, "threshold": 0.45, "metrics": ["youden", "sensitivity", "specificity"]}
+    with cfsql.Study(simulate(), **ROLES) as study:
+        youden, *rates = study.evaluate("g", **asked).to_polars().to_dicts()
+        assert study.cross_validate({"one": ["x1"], "both": ["x1", "x2"]}, **asked).best
+        assert "Youden&#39;s index" in study.report(tmp_path / "report.html").read_text()
+    assert youden["estimate"] == pytest.approx(sum(own["estimate"] for own in rates) - 1)
+    assert 0 < youden["std_error"] < sum(own["std_error"] for own in rates)
+
+
+@pytest.mark.parametrize("name", ["load_model", "Source", "Strategy", "install"])
+def test_a_name_can_be_the_first_that_is_used(name):
+    script = f"import sys; from cfsql import {name}; print('cfsql.study' in sys.modules)"
+    ran = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
+    assert ran.stdout.strip() == b"False"

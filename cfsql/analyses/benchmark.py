@@ -1,6 +1,6 @@
 """`benchmark`: one source's estimates against the other's, or against a published one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -25,13 +25,15 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Subject:
-    """What is compared: means, an effect, or the metrics of some predictions."""
+    """What is compared: means, an effect, the metrics of some predictions, or a model."""
 
     under: object
     versus: object
-    predictions: object
-    metrics: object
-    threshold: object
+    predictions: object = None
+    metrics: object = None
+    threshold: object = None
+    predictors: object = None
+    at: Mapping[str, Any] | None = None
 
 
 def with_both_sources(specification: Specification, choices: Choices) -> Choices:
@@ -100,6 +102,8 @@ def benchmark(
     margin: object,
     choices: Choices,
 ) -> Result:
+    if subject.at is not None:
+        raise SpecificationError("`at` needs `predictors`.")
     published = None if against is None else read_published(against)
     if published is None:
         choices = with_both_sources(specification, choices)

@@ -43,11 +43,15 @@ _DRAWS = 20_000
 def benchmark_model(
     specification: Specification,
     subject: Subject,
-    predictors: object,
-    at: Mapping[str, Any] | None,
+    against: object,
     margin: object,
     choices: Choices,
 ) -> Result:
+    others = {name: getattr(subject, name) for name in ("predictions", "metrics", "threshold")}
+    for name, value in (others | {"against": against}).items():
+        if value is not None:
+            raise SpecificationError(f"`{name}` cannot go with `predictors`.")
+    predictors, at = subject.predictors, subject.at
     choices.refuse_targeted("benchmark` of `predictors")
     recipe = read_recipe(specification, predictors, None, choices.estimators[0])
     if not isinstance(recipe.given, GLM) or choices.estimators[1:] or choices.by:

@@ -1,43 +1,35 @@
 """`check`: every problem in the data at once, and the flow of rows. It fits nothing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import polars as pl
 
 from cfsql.analyses import rehearsal
+from cfsql.analyses.inspection import Inspection, noting
 from cfsql.analyses.options import Choices
 from cfsql.analyses.reading import Columns, Reading
 from cfsql.analyses.specification import Specification
-from cfsql.builder.compose import both, combine, either, is_in, negation, only
-from cfsql.builder.nodes import TRUE, Node
+from cfsql.builder.compose import both, either, is_in, negation
+from cfsql.builder.nodes import Node
 from cfsql.data import slips
-from cfsql.data.arms import arm_text, treated_arm
+from cfsql.data.arms import arm_text
 from cfsql.data.catalog import Catalog
 from cfsql.data.cohort import Cohort, absences
 from cfsql.data.design import Design, count_rows
 from cfsql.data.samples import OBSERVATIONAL
 from cfsql.data.stack import Side, Stack
 from cfsql.data.terms import Part, Term, parts_of
-from cfsql.data.values import check_outcome, check_probability
 from cfsql.data.variables import Factor, Variable
 from cfsql.display import Printable, Shown
-from cfsql.engines.rows import MAX, MIN, SUM, Rows
-from cfsql.errors import Error, Problem, count
-from cfsql.inference.reach import Reach, all_measures
+from cfsql.engines.rows import Rows
+from cfsql.errors import Problem, count
 from cfsql.inference.setting import Setting, choose_setting
 from cfsql.notes import Notes
 from cfsql.nuisance.basis import variable_of
 from cfsql.nuisance.models import Model
-from cfsql.nuisance.support import Group
 
 _SEVERITIES = ("error", "warning", "note")
 _TEXT, _WHOLE = pl.String, pl.Int64
-# Fewer people than this in an arm, or fewer events, say little.
-_FEW = 10
-# So much of the target, beyond an arm's range of a number, is worth a warning.
-_MUCH = 0.25
 
 
 class Check(Printable):
@@ -105,20 +97,13 @@ class _Checker:
         self._tries_each = self.is_binary = False
         self.flow: list[tuple[str, str, int | None, int]] = []
 
-    @contextmanager
-    def noting(self, column: str | None = None, sample: str | None = None) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            self.problems.append(Problem(str(error), sample, column))
-
     def _stack(self, **roles: object) -> Stack:
         old = self.original.stack
         return Stack(old.engine, Catalog(old.inputs), replace(old.roles, **roles))  # type: ignore[arg-type]
 
     def _can_read(self, part: Part, role: str | None = None) -> bool:
         before = len(self.problems)
-        with self.noting(part.text):
+        with noting(self.problems, part.text):
             roles = {"outcome": None, "treatment": None} | ({role: part.text} if role else {})
             stack = self._stack(covariates=(), **roles)
             stack.begin([part.text], None)
@@ -167,13 +152,13 @@ class _Checker:
             self.problems, self._tries_each = [], True
             self._read()
         if not any(problem.severity == "error" for problem in self.problems):
-            with self.noting():
+            with noting(self.problems):
                 for guard in rehearsal.guards(self.original, self.choices):
-                    with self.noting():
+                    with noting(self.problems):
                         guard()
 
     def _read(self) -> None:
-        with self.noting():
+        with noting(self.problems):
             specification = self._readable()
             self.stack = stack = specification.stack
             side: Side = "test" if isinstance(stack.roles.split, str) else None
@@ -193,15 +178,17 @@ class _Checker:
         stack, needs, rule = self.stack, self.columns.needs, self.original.missing
         design = Design(stack, self.setting.samples, self.problems)
         for sample in design.samples:
-            with self.noting(sample=stack.label(sample)):
+            with noting(self.problems, sample=stack.label(sample)):
                 design.degrees_of_freedom(sample)
         absent = {v: own for v, own in absences(design, needs).items() if v not in needs.optional}
         lost = [own for v, own in absent.items() if rule != "indicator" or v in needs.indispensable]
         self._count(design, absent, negation(either(*lost)))
         has_room = rule == "indicator" and not any(p.severity == "error" for p in self.problems)
         cohort = Cohort(design, needs, [], "indicator" if has_room else "drop", Notes(), {})
-        self._check_values(cohort)
-        self._check_arms(cohort)
+        inspection = Inspection(self.original, self.setting, self.columns, cohort, self.problems)
+        inspection.check_values()
+        self.is_binary = inspection.is_binary
+        inspection.check_arms()
 
     def _count(self, design: Design, absent: dict[Variable, Node], complete: Node) -> None:
         stack, needs, rule = self.stack, self.columns.needs, self.original.missing
@@ -249,113 +236,6 @@ class _Checker:
                     place = count(rows, f"{name} row")
                     message = f"`{variable.text}` is missing, NaN or infinite in {place}. {remedy}"
                     self.problems.append(Problem(message, name, variable.text, rows, severity))
-
-    def _check_values(self, cohort: Cohort) -> None:
-        stack, specification = self.stack, self.original
-        for sample in self.setting.sources if stack.has_outcome else ():
-            with self.noting(stack.outcome.text, stack.label(sample)):
-                self.is_binary = check_outcome(cohort, [sample]).is_binary
-        for model, _ in self.columns.models:
-            for text in (
-                model.texts
-                if model.known_values and (self.is_binary or model.option != "outcome_model")
-                else ()
-            ):
-                with self.noting(text):
-                    variable = stack.catalog.number(text)
-                    check_probability(
-                        cohort, variable.node, cohort.is_usable(variable), text, "a probability"
-                    )
-        if stack.treatment and (
-            specification.treated is not None or self.setting.population == "treated"
-        ):
-            with self.noting(stack.treatment.text):
-                treated_arm(stack.treatment, specification.treated)
-        variables = [v for v in self.columns.covariates if v not in cohort.gaps]
-        ends = all_measures(cohort, [(own, v.node) for v in variables for own in (MIN, MAX)], TRUE)
-        for variable, low, high in zip(variables, ends[::2], ends[1::2], strict=True):
-            if low == high:
-                message = (
-                    f"`{variable.text}` has one value on every row, so it adjusts for nothing."
-                )
-                self.problems.append(Problem(message, None, variable.text, None, "warning"))
-        for sample in self.setting.samples if stack.identifier else ():
-            self._check_ids(cohort, sample)
-
-    def _check_ids(self, cohort: Cohort, sample: int) -> None:
-        assert self.stack.identifier
-        identifier, name = self.stack.identifier, self.stack.label(sample)
-        measures = [(own, identifier.node) for own in ("COUNT({})", "COUNT(DISTINCT {})")]
-        ((rows, people),) = cohort.rows.aggregate(measures, where=cohort.having([sample]))
-        if rows > people and not cohort.design.has("cluster", sample):
-            message = (
-                f"`{identifier.text}` repeats in {count(rows - people, f'{name} row')}, and the "
-                "intervals take rows as independent. Remove the repeats, or give it as `cluster=`."
-            )
-            self.problems.append(Problem(message, name, identifier.text, rows - people, "warning"))
-
-    def _check_arms(self, cohort: Cohort) -> None:
-        stack, setting = self.stack, self.setting
-        treated = None
-        if setting.population == "treated" and stack.treatment:
-            treated = treated_arm(stack.treatment, self.original.treated)
-        target = Group(cohort.having(setting.targets, treated), "target row")
-        everyone = cohort.people(setting.targets, treated).total()
-        reach = Reach(cohort, self.columns.covariates, target)
-        name = " or ".join(map(stack.label, setting.sources))
-        arms: list[int | None] = [
-            *sorted({arm for sample in setting.sources for arm in cohort.arms(sample)})
-        ]
-        if stack.treatment and len(arms) == 1:
-            message = f"All {name} rows are in one arm, so there is no effect to estimate."
-            self.problems.append(Problem(message, name, stack.treatment.text, None, "warning"))
-        for arm in arms or [None]:
-            noun = f"{name} row" + (
-                ""
-                if arm is None
-                else f" with `{cohort.treatment.text}` = {cohort.treatment.level(arm)!r}"
-            )
-            source = Group(cohort.having(setting.sources, arm), noun)
-            self._check_size(cohort, source, name, cohort.people(setting.sources, arm).total())
-            for gap in reach.gaps(source, most_together=1):
-                if gap.kind == "level":
-                    message = (
-                        f"{count(gap.people, target.noun)} {gap.words}, and no {noun} does. Merge "
-                        "the level, or restrict the target with `where=`."
-                    )
-                    self.problems.append(Problem(message, "target", gap.column, round(gap.people)))
-                elif gap.people > _MUCH * everyone:
-                    message = f"{count(gap.people, target.noun)} {gap.words}, and no {noun} does."
-                    severity = "error" if gap.people == everyone else "warning"
-                    self.problems.append(
-                        Problem(
-                            f"{message} See `overlap`.",
-                            "target",
-                            gap.column,
-                            round(gap.people),
-                            severity,
-                        )
-                    )
-
-    def _check_size(self, cohort: Cohort, source: Group, name: str, people: int) -> None:
-        if people < _FEW:
-            message = (
-                f"The arm of {source.plural} has {people} in all, which is too few to rely on."
-            )
-            self.problems.append(
-                Problem(message, name, self.stack.roles.treatment, people, "warning")
-            )
-        elif self.is_binary:
-            events = only(combine("y = 1", y=self.stack.outcome.node), cohort.design.f)
-            ((cases,),) = cohort.rows.aggregate([(SUM, events)], where=source.where)
-            if min(cases, people - cases) < _FEW:
-                message = (
-                    f"The {people:,} {source.plural} have {count(cases, 'event')}, which leaves "
-                    "too few on one side to model."
-                )
-                self.problems.append(
-                    Problem(message, name, self.stack.outcome.text, people, "warning")
-                )
 
 
 def check(specification: Specification, *each: Choices) -> Check:

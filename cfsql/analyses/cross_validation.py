@@ -9,6 +9,7 @@ from cfsql.analyses.answer import Answer
 from cfsql.analyses.density import Density
 from cfsql.analyses.evaluation import Wanted
 from cfsql.analyses.fitting import Recipe, read_recipe
+from cfsql.analyses.metrics import METRICS
 from cfsql.analyses.options import Choices
 from cfsql.analyses.question import Question
 from cfsql.analyses.reading import Reading, Score
@@ -23,15 +24,6 @@ from cfsql.results import Result
 
 MOST_FOLDS = 100
 _FITS = ("naive", "om", "ipw", "dr")
-_BEST_IS_LEAST = {
-    "mse": 1,
-    "mae": 1,
-    "log_loss": 1,
-    "ici": 1,
-    "auc": -1,
-    "scaled_brier": -1,
-    "net_benefit": -1,
-}
 
 
 class OutOfFold(Score):
@@ -115,7 +107,9 @@ def cross_validate(
     result = Answer(question, wanted.lines(question, arms)).result(kind=Comparison)
     assert isinstance(result, Comparison)
     name, metric = next(iter(wanted.metrics.items()))
-    sign = _BEST_IS_LEAST.get(metric) if isinstance(metric, str) else 1
+    is_loss = metric == "ici" or not isinstance(metric, str)
+    best = "least" if is_loss else METRICS[str(metric)].best if metric in METRICS else None
+    sign = {"least": 1, "most": -1, None: 0}[best]
     table = result.to_polars().filter(metric=name, estimator=choices.estimators[0])
     table = table.filter(pl.col("versus").is_null()) if "versus" in table.columns else table
     if sign and table.height == len(scores) and (table := table.drop_nulls("estimate")).height:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cfsql.analyses.calibration import FITTED, Calibration
 from cfsql.analyses.options import own_formula, several
@@ -20,24 +20,30 @@ from cfsql.inference.outcomes import Expectations
 
 class Metric(NamedTuple):
     scale: Scale
+    # What a report calls it, if not by its name.
+    words: str = ""
+    # Which end is better, if it ranks models.
+    best: Literal["least", "most"] | None = None
     # Whether it needs cases, and non-cases, to be defined.
     needs: tuple[str, ...] = ()
 
 
+_BOTH = ("cases", "non-cases")
 METRICS = {
     "mean": Metric("logit"),
-    "mse": Metric("logit"),
-    "mae": Metric("logit"),
-    "log_loss": Metric("linear"),
-    "scaled_brier": Metric("linear", ("cases", "non-cases")),
-    "auc": Metric("logit", ("cases", "non-cases")),
-    "sensitivity": Metric("logit", ("cases",)),
-    "specificity": Metric("logit", ("non-cases",)),
-    "ppv": Metric("logit"),
-    "npv": Metric("logit"),
-    "net_benefit": Metric("linear"),
-    "oe_ratio": Metric("log"),
+    "mse": Metric("logit", "mean squared error", "least"),
+    "mae": Metric("logit", "mean absolute error", "least"),
+    "log_loss": Metric("linear", best="least"),
+    "scaled_brier": Metric("linear", "scaled Brier score", "most", _BOTH),
+    "auc": Metric("logit", "AUC", "most", _BOTH),
+    "sensitivity": Metric("logit", needs=("cases",)),
+    "specificity": Metric("logit", needs=("non-cases",)),
+    "ppv": Metric("logit", "PPV"),
+    "npv": Metric("logit", "NPV"),
+    "net_benefit": Metric("linear", best="most"),
+    "oe_ratio": Metric("log", "observed over expected"),
 }
+# These have a form for a continuous outcome too.
 CONTINUOUS = ("mean", "mse", "mae", "scaled_brier", "oe_ratio")
 
 
@@ -48,11 +54,11 @@ def _names(source: Formula) -> set[str]:
 
 
 def has_threshold(metric: str | Formula) -> bool:
-    return (
-        metric in METRICS
-        and isinstance(metric, str)
-        and "threshold" in _names(formula(f"metrics/{metric}", metric))
-    )
+    """Whether its file reads one, or reads another metric that does."""
+    if not isinstance(metric, str) or metric not in METRICS:
+        return False
+    names = _names(formula(f"metrics/{metric}", metric))
+    return "threshold" in names or any(map(has_threshold, names - {metric}))
 
 
 def read_metrics(given: object) -> dict[str, str | Formula]:
@@ -113,7 +119,7 @@ class Performance:
         if isinstance(metric, Formula):
             case, non_case = (bind(metric, {"y": y, "g": self.g}) for y in (ONE, ZERO))
             return Estimand(self._binary("loss", case_loss=case, non_case_loss=non_case))
-        scale, needs = METRICS[metric]
+        scale, _, _, needs = METRICS[metric]
         mean = mean_of(self.masses)
         shares = {"cases": mean, "non-cases": combine("1 - mean", mean=mean)}
         node = self._binary(metric, threshold=number(self.score.as_stored(threshold or 0)))

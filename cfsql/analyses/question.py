@@ -29,6 +29,7 @@ from cfsql.inference.setting import choose_setting
 from cfsql.inference.weights import Weighting, case_weight
 from cfsql.notes import Notes
 from cfsql.nuisance.fitter import Conditions, Fitter, Memory
+from cfsql.nuisance.flexible import FlexibleFitter
 from cfsql.nuisance.models import Cells, Known
 from cfsql.nuisance.omissions import warn_if_lacking
 from cfsql.nuisance.support import lacking
@@ -202,7 +203,7 @@ class Question:
             self.cohort, self._people, not (raw or specification.selection in OF_RAW_WEIGHTS)
         )
         memory = memory or specification.memories.setdefault(self.cohort.rows, Memory())
-        fitter = Fitter(self.cohort, setting.samples, c, conditions, memory, self.notes)
+        fitter = FlexibleFitter(self.cohort, setting.samples, c, conditions, memory, self.notes)
         fitter.units = self.units
         treated = setting.population == "treated"
         self.weighting = Weighting(

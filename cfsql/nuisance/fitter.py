@@ -12,10 +12,10 @@ from cfsql.data.units import COUNT, Units
 from cfsql.data.variables import Factor
 from cfsql.errors import ConvergenceError, SpecificationError, count
 from cfsql.notes import Notes
-from cfsql.nuisance import cox, flexible, glm, support
+from cfsql.nuisance import cox, glm, support
 from cfsql.nuisance.basis import Basis, variable_of
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
-from cfsql.nuisance.models import BART, Cells, Learner, Model
+from cfsql.nuisance.models import Cells, Model
 from cfsql.nuisance.moments import Regression
 from cfsql.nuisance.posteriors import Posterior
 from cfsql.nuisance.support import MOST_CELLS, Group
@@ -46,6 +46,8 @@ class Conditions:
 
 
 class Fitter:
+    """Of regressions and cell means. `FlexibleFitter` adds learners and BART."""
+
     def __init__(
         self,
         cohort: Cohort,
@@ -114,10 +116,6 @@ class Fitter:
         """With `target`, the fitted rows must support it. With `arm`, predict under that arm."""
         if isinstance(model.given, Cells):
             return self._cell_means(model, task, target)
-        if isinstance(model.given, Learner):
-            return flexible.learned(self, model, task, target, arm)
-        if isinstance(model.given, BART):
-            return flexible.sampled(self, model, task)
         regressors, wanted = (
             self.regressors(model, under)
             + [Regressor(pair[at], "the weights", is_added=True) for pair in task.extra]

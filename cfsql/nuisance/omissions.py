@@ -1,18 +1,13 @@
 """Warns of a model that ignores what the question conditions on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from cfsql.builder.nodes import TRUE
 from cfsql.nuisance.expansion import INTERCEPT, Regressor
+from cfsql.nuisance.fitter import Fitter
 from cfsql.nuisance.models import Cells, Model
-
-if TYPE_CHECKING:
-    from cfsql.nuisance.fitter import Fitter
 
 
 def warn_if_lacking(fitter: Fitter, model: Model) -> None:

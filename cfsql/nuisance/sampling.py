@@ -1,9 +1,6 @@
 """Samples the posterior of a nuisance model, from the rows of a cohort."""
 
-from __future__ import annotations
-
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +11,11 @@ from cfsql.data.units import ROW
 from cfsql.engines.rows import MIN
 from cfsql.nuisance import bart, learners
 from cfsql.nuisance.bayes import BayesianRegression
+from cfsql.nuisance.fitter import Fitter
 from cfsql.nuisance.models import BART, Bayes, Model
 from cfsql.nuisance.posteriors import Posterior
+from cfsql.nuisance.tasks import Task
 from cfsql.nuisance.training import resampled
-
-if TYPE_CHECKING:
-    from cfsql.nuisance.fitter import Fitter
-    from cfsql.nuisance.tasks import Task
 
 # A BART of who is in a sample or an arm is fitted on at most so many rows of each class.
 MOST_OF_A_CLASS = 5_000

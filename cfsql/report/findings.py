@@ -199,9 +199,7 @@ def _add_benchmark(found: Findings, levels: list[Any]) -> None:
             choices = replace(_USUAL, horizons=next(filter(None, horizons), _last_horizon(found)))
             add(
                 choices,
-                benchmark(
-                    specification, Subject(arms[0], arms[1], None, None, None), None, None, choices
-                ),
+                benchmark(specification, Subject(arms[0], arms[1]), None, None, choices),
             )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from cfsql.analyses.metrics import METRICS
+
 ESTIMATORS = {
     "naive": "an unadjusted comparison",
     "om": "outcome modelling (standardization)",
@@ -27,16 +29,6 @@ POPULATIONS = {
     "all": "all the samples together",
     "treated": "the treated",
 }
-METRICS = {
-    "mse": "mean squared error",
-    "mae": "mean absolute error",
-    "auc": "AUC",
-    "ici": "ICI",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "oe_ratio": "observed over expected",
-    "scaled_brier": "scaled Brier score",
-}
 
 
 def joined(texts: Iterable[str]) -> str:
@@ -51,4 +43,5 @@ def metric_name(metric: str, is_binary: bool) -> str:
         "ratio": "risk ratio",
         "mse": "Brier score",
     }
-    return (METRICS | (of_risks if is_binary else {})).get(metric, metric.replace("_", " "))
+    words = {name: own.words for name, own in METRICS.items()} | {"ici": "ICI"}
+    return (words | (of_risks if is_binary else {})).get(metric) or metric.replace("_", " ")
