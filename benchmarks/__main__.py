@@ -1,7 +1,7 @@
 """Times cfsql on simulated data, and prints a Markdown table.
 
 python -m venv .venv-peers
-.venv-peers/bin/pip install causallib doubleml zepid pyarrow
+.venv-peers/bin/pip install causallib delicatessen doubleml lifelines pyarrow zepid
 python -m benchmarks targets --peers .venv-peers/bin/python
 python -m benchmarks grid --peers .venv-peers/bin/python --rows 100000 --ways duckdb macros
 """

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import polars as pl
 
 import cfsql
 from benchmarks import data, tasks
-from benchmarks.timing import apart, in_turn, peer, scan, scan_sql, table_head, table_row, timed
+from benchmarks.timing import Peers, apart, in_turn, scan, scan_sql, table_head, table_row, timed
 from tests import clients, servers
 
 # Python on each engine, and then the other two interfaces, which are on DuckDB.
@@ -81,11 +81,15 @@ def _loaded(way, con, path):
 
 
 def _peer_times(python, names, path, covariates):
+    """By verb: the fastest peer's name, its seconds and its estimate."""
     found = {}
-    for name in names:
-        if python and tasks.TASKS[name].peer:
-            with peer(python, tasks.TASKS[name].peer, path, covariates) as side:
-                (found[name],) = in_turn(side, repeats=3, budget=_BUDGET)
+    with closing(Peers(python)) as peers:
+        for name in names:
+            if tasks.TASKS[name].peers:
+                peer, solver = peers.fastest(tasks.TASKS[name].peers, path, covariates)
+                side = peers.side(peer, solver, path, covariates)
+                (times,) = in_turn(side, repeats=3, budget=_BUDGET)
+                found[name] = ("script" if peer == name else peer, *times)
     return found
 
 
@@ -97,25 +101,19 @@ def _cells(measured, bare, theirs):
     try:
         (seconds, estimate), megabytes = measured()
     except multiprocessing.TimeoutError:
-        return ["over the limit", *[""] * 5]
+        return ["over the limit", *[""] * 6]
     except (cfsql.Error, duckdb.InvalidInputException) as error:
-        return [f"refused ({type(error).__name__})", *[""] * 5]
-    other, their_estimate = theirs or (math.nan, math.nan)
-    figures = [
-        seconds,
-        seconds / bare,
-        other,
-        other / seconds,
-        abs(estimate - their_estimate),
-        megabytes,
-    ]
-    return list(map(_figure, figures, [".3f", ".1f", ".3f", ".1f", ".0e", ".0f"]))
+        return [f"refused ({type(error).__name__})", *[""] * 6]
+    peer, other, their_estimate = theirs or ("", math.nan, math.nan)
+    figures = [seconds, seconds / bare, megabytes, other, other / seconds]
+    cells = map(_figure, figures, [".3f", ".1f", ".0f", ".3f", ".1f"])
+    return [*cells, peer, _figure(abs(estimate - their_estimate), ".0e")]
 
 
 def run(folder, chosen):
     table_head(
         *("Width", "Rows", "Way", "Verb", "Seconds", "Bare scans"),
-        *("Peer, s", "Peer / cfsql", "Estimates differ by", "Peak MB"),
+        *("Peak MB", "Peer, s", "Peer / cfsql", "Peer", "Estimates differ by"),
     )
     with ExitStack() as running:
         starts = {
@@ -126,7 +124,9 @@ def run(folder, chosen):
         for width, rows in itertools.product(chosen.widths, chosen.rows):
             covariates = WIDTHS[width]
             path = data.write(f"{folder}/cohort.parquet", rows, data.registry, wide=width == "wide")
-            peers = _peer_times(chosen.peers, chosen.verbs, path, covariates)
+            peers = (
+                _peer_times(chosen.peers, chosen.verbs, path, covariates) if chosen.peers else {}
+            )
             for way in chosen.ways:
                 if way in cons and rows > _MOST_ON_A_SERVER:
                     continue

@@ -1,18 +1,24 @@
 """The peers' side of the timings. It runs in an environment of its own, and answers on stdout.
 
-Each function takes a pandas frame, its design matrix and a solver's name, and gives one estimate.
+Each function takes a pandas frame, its design matrix and a solver's name, and gives one estimate,
+or NaN if it has none to compare. Those not named for a library are plain scripts, with no interval.
 """
 
 import contextlib
 import json
+import logging
 import sys
 import time
 import warnings
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import newton
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.model_selection import KFold
+from sklearn.preprocessing import SplineTransformer
 
 
 def logistic(solver):
@@ -57,6 +63,118 @@ def carried_brier(data, x, solver):
     return expected[~trial].mean() + np.average((y - g) ** 2 - expected, weights=r)
 
 
+def effect(data, x, solver):
+    x, y, a = x.to_numpy(), data.y.to_numpy(), (data.a == 1).to_numpy()
+    e, treated, untreated = (
+        chance(x, slice(None), a, solver),
+        *(chance(x, rows, y, solver) for rows in (a, ~a)),
+    )
+    return np.mean(treated - untreated + np.where(a, (y - treated) / e, (untreated - y) / (1 - e)))
+
+
+def tmle(data, x, solver):
+    x, y, a = x.to_numpy(), data.y.to_numpy(), (data.a == 1).to_numpy()
+    e, means = chance(x, slice(None), a, solver), []
+    for rows, r in [(a, 1 / e), (~a, 1 / (1 - e))]:
+        eta = logit(chance(x, rows, y, solver))
+        own = r[rows], y[rows], eta[rows]
+        shift = newton(lambda shift, r, y, eta: r @ (y - expit(eta + shift)), 0.0, args=own)
+        means.append(expit(eta + shift).mean())
+    return means[0] - means[1]
+
+
+def tilts(data, x, solver):
+    y, g, r = data.y.to_numpy(), data.g.to_numpy(), weights(data, x, solver)
+    mu = chance(x.to_numpy(), r > 0, y, solver)
+    for tilt in np.linspace(-1, 1, 21):
+        scale = 1 + mu * np.expm1(tilt)
+        tilted = mu * np.exp(tilt) / scale
+        m1 = np.where(r > 0, y + (r - 1) * np.exp(tilt * y) / scale * (y - tilted), tilted)
+        np.mean(m1 * (1 - 2 * g) + g * g)
+    return np.nan
+
+
+def balance(data, x, solver):
+    x, a = x.to_numpy(), (data.a == 1).to_numpy()
+    e, spreads = chance(x, slice(None), a, solver), [x[rows].var(axis=0) for rows in (a, ~a)]
+    for r in (np.ones(len(x)), np.where(a, 1 / e, 1 / (1 - e))):
+        treated, untreated = (r[rows] @ x[rows] / r[rows].sum() for rows in (a, ~a))
+        (treated - untreated) / np.sqrt(np.mean(spreads, axis=0))
+    return np.nan
+
+
+def overlap(data, x, solver):
+    e, a = chance(x.to_numpy(), slice(None), data.a.to_numpy(), solver), (data.a == 1).to_numpy()
+    for rows, r in [(a, 1 / e[a]), (~a, 1 / (1 - e[~a]))]:
+        np.histogram(e[rows], 40), r.sum() ** 2 / (r @ r), np.partition(r, -5)
+        x[rows].agg(["min", "max"])
+    return np.nan
+
+
+def fit(data, x, solver):
+    r = weights(data, x, solver)
+    logistic(solver).fit(x.iloc[r > 0, :5], data.y[r > 0], r[r > 0])
+    return np.nan
+
+
+def cross_validate(data, x, solver):
+    candidates, g = [x.columns[:5], x.columns[:10]], np.empty((2, len(x)))
+    for seen, unseen in KFold(5, shuffle=True, random_state=0).split(x):
+        own = data.iloc[seen]
+        r = weights(own, x.iloc[seen], solver)
+        for at, columns in enumerate(candidates):
+            model = logistic(solver).fit(own[columns][r > 0], own.y[r > 0], r[r > 0])
+            g[at, unseen] = model.predict_proba(x[columns].iloc[unseen])[:, 1]
+    np.mean(masses(data, x, solver) * (1 - 2 * g) + g * g, axis=1)
+    return np.nan
+
+
+def calibration(data, x, solver):
+    m1, r = masses(data, x, solver), weights(data, x, solver)
+    data.assign(m1=m1).groupby(pd.qcut(data.g, 10))[["g", "m1"]].mean()
+    link, y = logit(data.g.to_numpy())[r > 0, None], data.y[r > 0]
+    for columns in (link, SplineTransformer(3, include_bias=False).fit_transform(link)):
+        logistic(solver).fit(columns, y, r[r > 0])
+    return np.nan
+
+
+def roc(data, x, solver):
+    r = weights(data, x, solver)
+    false, true, _ = roc_curve(data.y[r > 0], data.g[r > 0], sample_weight=r[r > 0])
+    return np.trapezoid(true, false)
+
+
+def decision_curve(data, x, solver):
+    m1, g = masses(data, x, solver), data.g.to_numpy()
+    for cut in np.arange(1, 40) / 40:
+        np.mean((g > cut) * (m1 - (1 - m1) * cut / (1 - cut)))
+    return np.nan
+
+
+def lifelines(data, x, solver):
+    """Without its robust error, whose time grows with the square of the rows."""
+    from lifelines import CoxPHFitter
+
+    e = chance(x.to_numpy(), slice(None), data.a.to_numpy(), solver)
+    own = data[["a"]].assign(time=data.time.clip(upper=2), y=data.y * (data.time <= 2))
+    own["r"] = np.where(data.a == 1, 1 / e, 1 / (1 - e))
+    return CoxPHFitter().fit(own, "time", "y", weights_col="r").hazard_ratios_["a"]
+
+
+def delicatessen(data, x, solver):
+    from delicatessen import MEstimator
+    from delicatessen.estimating_equations import ee_aipw
+
+    w, a = np.c_[np.ones(len(x)), (x - x.mean()) / x.std()], data.a.to_numpy()
+    arms = [np.c_[w * arm, w * (1 - arm)] for arm in (a[:, None], 1, 0)]
+    model = MEstimator(
+        lambda theta: ee_aipw(theta, data.y.to_numpy(), a, w, *arms),
+        [0, 0.5, 0.5, *[0] * 3 * w.shape[1]],
+    )
+    model.estimate()
+    return model.theta[0]
+
+
 def causallib(data, x, solver):
     from causallib.estimation import AIPW, IPW, StratifiedStandardization
 
@@ -65,6 +183,18 @@ def causallib(data, x, solver):
     model.fit(x, data.a, data.y)
     means = model.estimate_population_outcome(x, data.a, data.y)
     return means[1] - means[0]
+
+
+def benchmark(data, x, solver):
+    x, y, a = x.to_numpy(), data.y.to_numpy(), (data.a == 1).to_numpy()
+    trial = (data.s == 1).to_numpy()
+    p = chance(x, slice(None), trial, solver)
+    for sample, odds in [(trial, (1 - p) / p), (~trial, 1)]:
+        e = chance(x, sample, a, solver)
+        for rows, r in [(sample & a, odds / e), (sample & ~a, odds / (1 - e))]:
+            mu = chance(x, rows, y, solver)
+            mu[~trial].mean() + np.average((y - mu)[rows], weights=r[rows])
+    return np.nan
 
 
 def causallib_balance(data, x, solver):
@@ -111,12 +241,16 @@ def serve():
         if rows:
             data = data.sample(min(rows, len(data)), random_state=0).reset_index(drop=True)
             start = time.perf_counter()
-        value = np.nan
-        with contextlib.suppress(*[Exception] * bool(rows)):  # so few rows may hold no trial
-            value = globals()[name](data, design(data, covariates), solver)
-        print(json.dumps([time.perf_counter() - start, float(value)]), flush=True)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                value = globals()[name](data, design(data, covariates), solver)
+            seconds = time.perf_counter() - start
+        except Exception:  # as where a few rows hold no trial, or too many columns
+            seconds, value = np.inf, np.nan
+        print(json.dumps([seconds, float(value)]), flush=True)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *arguments: None  # some peers reset the filters
+    logging.disable()
     serve()

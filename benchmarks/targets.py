@@ -6,6 +6,7 @@ A function yields a `Ratio` for each of its goals. The two sides of a ratio run 
 import operator
 import subprocess
 import sys
+from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import cfsql
 from benchmarks import data, follow_up, lives, resampling, tasks, trees
 from benchmarks.data import COVARIATES
 from benchmarks.tasks import CARRIED, TASKS
-from benchmarks.timing import apart, in_turn, peer, scan, table_head, table_row, timed
+from benchmarks.timing import Peers, apart, in_turn, scan, table_head, table_row, timed
 
 MILLION = 1_000_000
 _READ = [*COVARIATES, "a", "y", "g"]
@@ -42,7 +43,8 @@ class Bench:
 
     def against(self, name, task, path):
         """The peer's seconds, cfsql's, and how far their estimates lie apart."""
-        with peer(self.peers, name, path, COVARIATES) as theirs:
+        with closing(Peers(self.peers)) as peers:
+            theirs = peers.side(*peers.fastest([name], path, COVARIATES), path, COVARIATES)
             (top, their), (bottom, our) = in_turn(theirs, asking(task, path), repeats=7)
         return top, bottom, f"estimates differ by {abs(their - our):.0e}"
 

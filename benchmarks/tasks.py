@@ -15,9 +15,9 @@ _CELLS = "covariates := (x7, x8, x9)"
 class Task(NamedTuple):
     verb: str
     arguments: dict
-    # The metric that is compared with the peer's, and the function in `peers.py`.
+    # The metric that is compared with the peer's, and the functions in `peers.py`.
     metric: str = ""
-    peer: str = ""
+    peers: tuple[str, ...] = ()
     macro: str = ""
     roles: dict = {}  # noqa: RUF012
 
@@ -27,55 +27,63 @@ TASKS = {
     "balance": Task(
         "balance",
         {},
-        peer="causallib_balance",
+        peers=("balance", "causallib_balance"),
         macro=f"cf_balance({{}}, {{{{'x0': x0, 'x1': x1}}}}, treatment := a, under := 0, {_CELLS})",
     ),
-    "overlap": Task("overlap", {}),
+    "overlap": Task("overlap", {}, peers=("overlap",)),
     "mean": Task(
         "mean",
         {"under": 0},
         "mean",
-        "mean",
+        ("mean",),
         f"cf_mean({{}}, y, treatment := a, under := 0, {_CELLS})",
     ),
     "effect": Task(
         "effect",
         {"under": 1},
         "difference",
-        "causallib",
+        ("effect", "causallib", "doubleml", "delicatessen"),
         f"cf_effect({{}}, y, a, under := 1, versus := 0, {_CELLS})",
     ),
-    "tmle": Task("effect", {"under": 1, "estimator": "tmle"}),
-    "brier": Task("evaluate", _SCORE | {"metrics": "mse"}, "mse", "brier"),
+    "tmle": Task("effect", {"under": 1, "estimator": "tmle"}, "difference", ("tmle",)),
+    "brier": Task("evaluate", _SCORE | {"metrics": "mse"}, "mse", ("brier",)),
     "auc": Task(
         "evaluate",
         _SCORE | {"metrics": ["mse", "auc"]},
         "auc",
-        "auc",
-        f"cf_metrics({{}}, y, round(g, 1), treatment := a, under := 0, {_CELLS})",
+        ("auc",),
+        f"cf_metrics({{}}, y, if(g > 0.4, 0.6, 0.2), treatment := a, under := 0, {_CELLS})",
     ),
     "tilts": Task(
-        "evaluate", _SCORE | {"metrics": "mse", "tilt": [at / 10 for at in range(-10, 11)]}
+        "evaluate",
+        _SCORE | {"metrics": "mse", "tilt": [at / 10 for at in range(-10, 11)]},
+        peers=("tilts",),
     ),
-    "fit": Task("fit", {"predictors": FEW, "under": 0}),
+    "fit": Task("fit", {"predictors": FEW, "under": 0}, peers=("fit",)),
     "cross_validate": Task(
-        "cross_validate", {"candidates": {"few": FEW, "all": COVARIATES}, "under": 0}
+        "cross_validate",
+        {"candidates": {"few": FEW, "all": COVARIATES}, "under": 0},
+        peers=("cross_validate",),
     ),
-    "calibration": Task("calibration", _SCORE),
-    "roc": Task("roc", _SCORE),
-    "decision_curve": Task("decision_curve", _SCORE),
-    "benchmark": Task("benchmark", {"under": 1, "versus": 0}, roles={"source": "s"}),
+    "calibration": Task("calibration", _SCORE, peers=("calibration",)),
+    "roc": Task("roc", _SCORE, "auc", ("roc",)),
+    "decision_curve": Task("decision_curve", _SCORE, peers=("decision_curve",)),
+    "benchmark": Task(
+        "benchmark", {"under": 1, "versus": 0}, peers=("benchmark",), roles={"source": "s"}
+    ),
     "ignorability": Task(
         "ignorability", {"under": 1}, roles={"source": "s", "outcome_model": {"Bayes": {}}}
     ),
     "hazard_ratio": Task(
         "hazard_ratio",
         {"under": 1},
+        "hazard_ratio",
+        ("lifelines",),
         roles={"outcome": {"time": "time", "status": "y", "horizon": 2}},
     ),
 }
 # From a trial to a target, which is not in the grid.
-CARRIED = Task("effect", {"under": 1}, "difference", "zepid", roles={"source": "s"})
+CARRIED = Task("effect", {"under": 1}, "difference", roles={"source": "s"})
 
 
 def _roles(task, covariates):

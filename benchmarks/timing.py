@@ -6,12 +6,13 @@ import statistics
 import subprocess
 import time
 import warnings
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import duckdb
 
 SOLVERS = ("lbfgs", "newton-cholesky")
+_TRIAL_ROWS = 100_000
 
 
 def timed(function, *arguments):
@@ -61,23 +62,36 @@ def apart(function, *arguments, limit=None):
         return own.apply_async(_with_peak, (function, arguments)).get(limit)
 
 
-@contextmanager
-def peer(python, name, path, covariates):
-    """A side for `in_turn`: a function of `peers.py`, by the faster of two solvers."""
-    command = [python, str(Path(__file__).with_name("peers.py"))]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
+class Peers:
+    """The functions of `peers.py`, in a process of their own."""
 
-        def ask(solver, rows=None):
-            request = [name, path, covariates, solver, rows]
-            print(json.dumps(request), file=process.stdin, flush=True)
-            answer = json.loads(process.stdout.readline())
-            time.sleep(0.2)  # for its BLAS threads to stop spinning
-            return answer
+    def __init__(self, python):
+        command = [python, str(Path(__file__).with_name("peers.py"))]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen(command, **pipes)
 
-        ask(SOLVERS[1], 1000)
-        solver = min(SOLVERS, key=lambda solver: ask(solver, 100_000)[0])
-        yield lambda: ask(solver)
+    def _ask(self, name, solver, path, covariates, rows=None):
+        request = [name, path, covariates, solver, rows]
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        answer = json.loads(self._process.stdout.readline())
+        time.sleep(0.2)  # for its BLAS threads to stop spinning
+        return answer
+
+    def fastest(self, names, path, covariates):
+        """The name and solver that are quickest on some rows, once they are warm."""
+        if names[1:]:
+            tries = {name: (name, SOLVERS[1], path, covariates) for name in names}
+            names = [min(names, key=lambda n: min(self._ask(*tries[n], 2000)[0] for _ in "12"))]
+        self._ask(names[0], SOLVERS[1], path, covariates, 1000)
+        each = [(names[0], solver) for solver in SOLVERS]
+        return min(each, key=lambda own: self._ask(*own, path, covariates, _TRIAL_ROWS)[0])
+
+    def side(self, name, solver, path, covariates):
+        """For `in_turn`."""
+        return partial(self._ask, name, solver, path, covariates)
+
+    def close(self):
+        self._process.communicate()
 
 
 def table_row(*cells):
