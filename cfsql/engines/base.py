@@ -142,7 +142,8 @@ class Engine(ABC):
         for name in self.owned[::-1]:
             self.drop(name)
 
-    def running_sums(self, masses: str, repeat: Mapping[str, int]) -> str:
+    def running_sums(self, masses: str, repeat: Mapping[str, int], scores: str) -> str:
+        """`scores` is a cheaper query, of the masses' `g` alone."""
         return relation("order/running_sums", self.dialect, {"masses": masses}, repeat)
 
     def cross(self, sql: str, products: Sequence[Product], by: Sequence[str]) -> Crossed:

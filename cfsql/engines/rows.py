@@ -174,7 +174,8 @@ class Rows:
             masses = list(dict.fromkeys(node.mass for node in batch))
             on = {f"grp_{index}": code for index, code in enumerate(key.codes)} | {"g": score}
             query = self.select(on | {f"m_{index}": mass for index, mass in enumerate(masses)})
-            running = self.engine.running_sums(query, {"grp": len(key.codes), "m": len(masses)})
+            repeat = {"grp": len(key.codes), "m": len(masses)}
+            running = self.engine.running_sums(query, repeat, self.select({"g": score}))
             columns = {node: f"{node.column}_{masses.index(node.mass)}" for node in batch}
             wanted = text.aggregate(running, [*on, *dict.fromkeys(columns.values())])
             self._sorted.append(self.engine.checkpoint("ranks", wanted))

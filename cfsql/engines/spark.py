@@ -50,6 +50,7 @@ class Spark(Engine):
     def __init__(self, session: SparkSession) -> None:
         super().__init__()
         self._session = session
+        self._known_edges: dict[str, list[float]] = {}
         self._checkpoints: dict[str, DataFrame] = {}
 
     def _has_ended(self) -> bool:
@@ -146,14 +147,19 @@ class Spark(Engine):
             undo(f"DROP VIEW IF EXISTS {name}")
         self.query(f"CREATE OR REPLACE VIEW {name} AS {sql}")
 
-    def running_sums(self, masses: str, repeat: Mapping[str, int]) -> str:
+    def _edges(self, scores: str) -> list[float]:
+        if scores not in self._known_edges:
+            with self._translated():
+                partitions = self._session.conf.get("spark.sql.shuffle.partitions") or ""
+            buckets = min(max(int(partitions) if partitions.isdigit() else 200, 8), _MOST_BUCKETS)
+            shares = ", ".join(text.double(at / buckets, self.dialect) for at in range(1, buckets))
+            query = text.aggregate(scores, [f"PERCENTILE_APPROX(g, ARRAY({shares}))"])
+            self._known_edges[scores] = sorted(set(self.query(query)[0][0]))
+        return self._known_edges[scores]
+
+    def running_sums(self, masses: str, repeat: Mapping[str, int], scores: str) -> str:
         """In buckets of about equal size, as one window would send all rows to one executor."""
-        with self._translated():
-            partitions = self._session.conf.get("spark.sql.shuffle.partitions") or ""
-        buckets = min(max(int(partitions) if partitions.isdigit() else 200, 8), _MOST_BUCKETS)
-        shares = ", ".join(text.double(at / buckets, self.dialect) for at in range(1, buckets))
-        ((edges,),) = self.query(text.aggregate(masses, [f"PERCENTILE_APPROX(g, ARRAY({shares}))"]))
-        bucket = text.bucket("g", sorted(set(edges)), self.dialect)
+        bucket = text.bucket("g", self._edges(scores), self.dialect)
         bucketed = text.aggregate(masses, ["*", f"{bucket} AS bucket"])
         return relation("order/running_sums_in_buckets", self.dialect, {"masses": bucketed}, repeat)
 
