@@ -58,6 +58,20 @@ def test_arrays_stay_under_the_size_of_the_stack(path, monkeypatch):
             tracemalloc.stop()
 
 
+def test_a_factor_of_many_levels_is_expanded_a_few_rows_at_a_time(monkeypatch):
+    """All its dummies would take 240 MB."""
+    monkeypatch.setattr(duck, "HELD_SHARE", 0)
+    monkeypatch.setattr(held, "_BATCH_VALUES", 2**18)
+    table = simulate(100_000).with_columns(ward=pl.format("ward {}", pl.int_range(pl.len()) % 300))
+    with cfsql.Study(table, outcome="h", treatment="a", outcome_model=["ward"]) as study:
+        tracemalloc.start()
+        try:
+            study.mean(0, estimator="om")
+            assert tracemalloc.get_traced_memory()[1] < 100e6
+        finally:
+            tracemalloc.stop()
+
+
 def test_a_users_connection_writes_no_file_of_ours(path):
     con, before = duckdb.connect(config={"memory_limit": "400MB"}), private_files()
     with cfsql.Study(

@@ -197,7 +197,8 @@ class DuckDB(Engine):
             return self._reading(sql).sql(sql).to_arrow_table(BATCH_ROWS)
 
     @contextmanager
-    def reader(self, sql: str, rows: int | None = None) -> Iterator[pa.RecordBatchReader]:
+    def reader(self, sql: str, rows: int) -> Iterator[pa.RecordBatchReader]:
+        """A query's rows, at most so many at a time."""
         import pyarrow as pa
 
         def batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
@@ -208,7 +209,7 @@ class DuckDB(Engine):
 
         with (
             _translated(),
-            self._reading(sql).sql(sql).to_arrow_reader(rows or BATCH_ROWS) as reader,
+            self._reading(sql).sql(sql).to_arrow_reader(min(rows, BATCH_ROWS)) as reader,
         ):
             yield pa.RecordBatchReader.from_batches(reader.schema, batches(reader))
 

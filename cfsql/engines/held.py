@@ -58,7 +58,11 @@ def _width(outputs: Iterable[Node]) -> int:
 
 
 def batch_rows(outputs: Iterable[Node]) -> int:
-    return min(max(_BATCH_VALUES // _width(outputs), 1024), BATCH_ROWS)
+    return _length(_width(outputs))
+
+
+def _length(width: int) -> int:
+    return min(max(_BATCH_VALUES // max(width, 1), 1024), BATCH_ROWS)
 
 
 class Plan(NamedTuple):
@@ -66,6 +70,8 @@ class Plan(NamedTuple):
     steps: list[tuple[Node, tuple[Node, ...], list[Node]]]
     # All the linear predictors of one matrix take one multiplication.
     dots: dict[Node, tuple[list[Dot], Array]]
+    # The most rows at a time, so that the columns of its widest predictor take little memory.
+    length: int
 
 
 class HeldRows:
@@ -89,7 +95,7 @@ class HeldRows:
         # The table's columns in the arranged order.
         self._gathered: dict[tuple[Node, int], Vector] = {}
         self._rankings: dict[tuple[Node, ...], Ranking] = {}
-        # On how many rows each long formula has been computed.
+        # On how many rows each matrix and long formula has been computed.
         self._computed: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
         self._is_arranged = False
         if where is not TRUE:
@@ -120,6 +126,7 @@ class HeldRows:
                 matrix: (own, np.array([d.coefficients for d in own]))
                 for matrix, own in dots.items()
             },
+            _length(max((len(inputs) for _, inputs in steps), default=1)),
         )
 
     def can_compute(self, outputs: Sequence[Node]) -> bool:
@@ -172,35 +179,41 @@ class HeldRows:
         """To hold them briefly."""
         return 8 * sum(self._sizes) * _width(outputs) < self._room
 
+    def keep_matrices(self, nodes: Iterable[Node]) -> None:
+        """For many passes, if there is room."""
+        for node in nodes:
+            if isinstance(node, Matrix) and node not in self._kept and self.has_room_for([node]):
+                self.arrange()
+                self._keep_costly(node.columns)
+                self._kept[node] = self._build(node)
+
     def _keep_costly(self, outputs: Sequence[Node], where: Node = TRUE) -> None:
-        """Sums, matrices and fits at once, and a long formula when it is about to be repeated."""
+        """Running sums and fits at once, and a matrix or a long formula when it comes again."""
         new = [node for node in walk(outputs, self._inputs) if node not in self._kept]
         sums = [node for node in new if isinstance(node, Running)]
         if sums or any(isinstance(node, Matrix) for node in outputs):
             self.arrange()
         for batch in batches_of(sums, lambda mass: walk([mass], self._inputs)):
             self._sum_in_order(batch)
-        for node in (node for node in new if isinstance(node, Matrix) and node not in self._kept):
-            if not _reads_running_sums(node) and self.has_room_for([node]):
-                self._kept[node] = self._build(node)
-        self._keep([node for node in new if isinstance(node, Fit) and node not in self._kept])
-        if len(self._sizes) > 1:
-            rows = sum(map(len, self._positions(where)))
-            below = walk(outputs, self._inputs)
-            long = [
-                n for n in below if isinstance(n, Call) and n.formula.operations >= _LONG_FORMULA
-            ]
-            for own in long:
-                self._computed[own] = self._computed.get(own, 0) + rows
-            self._keep([node for node in long if self._computed[node] > sum(self._sizes)])
+        self._keep([node for node in new if isinstance(node, Fit)], self._room)
+        if len(self._sizes) < 2:
+            return
+        rows, repeated = sum(map(len, self._positions(where))), []
+        for node in filter(_is_costly, walk(outputs, self._inputs)):
+            self._computed[node] = self._computed.get(node, 0) + rows
+            repeated += [node] * (self._computed[node] > sum(self._sizes))
+        self._keep([node for node in repeated if isinstance(node, Call)], self._room / 2)
+        self.keep_matrices(repeated)
 
-    def _keep(self, nodes: Sequence[Node]) -> None:
+    def _keep(self, nodes: Sequence[Node], room: float) -> None:
         """As many as there is room for, in one pass."""
-        spare = int(self._room / (8 * sum(self._sizes) or 1)) - _width(self._kept)
+        spare = int(room / (8 * sum(self._sizes) or 1)) - _width(self._kept)
         nodes = [node for node in nodes if node not in self._kept][: max(spare, 0)]
         if nodes:
             plan, batches = self._plan(nodes), range(len(self._sizes))
-            found = in_parallel(lambda at: self._compute(plan, nodes, at), batches)
+            found = in_parallel(
+                lambda at: self._joined(plan, nodes, at, range(self._sizes[at])), batches
+            )
             self._kept |= zip(nodes, zip(*found, strict=True), strict=True)
 
     def _rows_meeting(self, where: Node) -> list[Stored]:
@@ -218,7 +231,8 @@ class HeldRows:
 
     def _pieces(self, outputs: Sequence[Node], where: Node, function: Piece[T]) -> Iterator[T]:
         self._keep_costly(outputs, where)
-        plan, length = self._plan(outputs), batch_rows(outputs)
+        plan = self._plan(outputs)
+        length = min(plan.length, batch_rows(outputs))
         length = min(length, BATCH_ROWS // 2) if len(plan.steps) > _LONG_PLAN else length
         meeting = self._positions(where)
 
@@ -285,6 +299,12 @@ class HeldRows:
                     del values[argument]
         return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
 
+    def _joined(self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any) -> list[Vector]:
+        """As `_compute`, for rows that may be too many for one piece."""
+        starts = range(0, len(rows) or 1, plan.length)
+        pieces = [self._compute(plan, outputs, at, _run(rows[s : s + plan.length])) for s in starts]
+        return [*map(np.concatenate, zip(*pieces, strict=True))] if pieces[1:] else pieces[0]
+
     def _sum_in_order(self, sums: Sequence[Running]) -> None:
         """One sort serves all the running sums of a score, in either direction."""
         score, key, where = sums[0].score, sums[0].key, sums[0].rows
@@ -294,7 +314,7 @@ class HeldRows:
 
         def columns(outputs: Sequence[Node]) -> Columns:
             plan = self._plan(outputs)
-            return lambda at: self._compute(plan, outputs, at, _run(meeting[at][:]))
+            return lambda at: self._joined(plan, outputs, at, meeting[at][:])
 
         if (score, key, where) not in self._rankings:
             other = self._rankings.get((reverse(score), key, where))
@@ -330,6 +350,11 @@ class HeldRows:
             for node in self._kept.keys() - before:
                 if _reads_running_sums(node):
                     del self._kept[node]
+
+
+def _is_costly(node: Node) -> bool:
+    is_long = isinstance(node, Call) and node.formula.operations >= _LONG_FORMULA
+    return is_long or isinstance(node, Matrix)
 
 
 def _reads_running_sums(node: Node) -> bool:

@@ -68,7 +68,10 @@ def _product(left: Array | None, right: Array | None, weight: Array) -> Any:
     # Rows are in order of their arm, and a weight is often 0 outside one.
     has_weight = weight != 0
     rows = slice(has_weight.argmax(), len(weight) - has_weight[::-1].argmax())
-    return np.matmul(left[:, rows] * weight[rows], right[:, rows].T)
+    left, right = left[:, rows], right[:, rows]
+    if len(left) <= len(right):
+        return np.matmul(left * weight[rows], right.T)
+    return np.matmul(left, (right * weight[rows]).T)
 
 
 def split(codes: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], NDArray[np.intp] | slice]]:

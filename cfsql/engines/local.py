@@ -68,6 +68,8 @@ class LocalRows(Rows):
     def replayable(self, nodes: Sequence[Node], where: Node) -> Replay:
         """As `map`, for many passes. The batches are kept if there is room."""
         held = self._as_arrays(nodes)
+        if held is not None:
+            held.keep_matrices(nodes)
         if held is None or not held.has_room_for(nodes):
             return partial(self.map, nodes, where)
         return partial(in_parallel, items=list(held.map(nodes, where, list)))

@@ -87,9 +87,8 @@ class CoxPasses(Passes):
         shifted = np.r_[-self.centre @ coefficients, coefficients[1:]]
         return self._hazards.values(mean_at("poisson", dot(self._hazards.columns, shifted)))
 
-    def _sums(self, crosses: list[Cross]) -> list[Array]:
-        with self._rows.passing():
-            return [own[0] for own in self._rows.cross(crosses)[1]]
+    def _sums(self, crosses: list[Cross], where: Node = TRUE) -> list[Array]:
+        return [own.sum(axis=0) for own in self._rows.cross(crosses, where=where)[1]]
 
     def __call__(self, coefficients: Array) -> Moments:
         hazards, values = self._hazards, self._values(coefficients)
@@ -101,14 +100,17 @@ class CoxPasses(Passes):
             )
             for own in x
         )
-        loss, gradient, squares, between = self._sums(
-            [
-                Cross((ONE,), (ONE,), apply(_FILE, "loss", **values)),
-                Cross(x, (ONE,), apply(_FILE, "score", **values)),
-                Cross(x, x, times(hazards.weight, values["risk"], values["baseline"])),
-                Cross(means, means, hazards.weight),
-            ]
-        )
+        at_ends = [
+            Cross((ONE,), (ONE,), apply(_FILE, "loss", **values)),
+            Cross(means, means, hazards.weight),
+        ]
+        everywhere = [
+            Cross(x, (ONE,), apply(_FILE, "score", **values)),
+            Cross(x, x, times(hazards.weight, values["risk"], values["baseline"])),
+        ]
+        with self._rows.passing():
+            loss, between = self._sums(at_ends, hazards.response)
+            gradient, squares = self._sums(everywhere)
         floor = _CONSTANT * (np.diag(squares) + 1e-12 * self.total_weight * self.centre[1:] ** 2)
         varies = np.diag(squares - between) > floor
         information = np.diag(np.full(len(self.centre), self.total_weight))
@@ -120,7 +122,8 @@ class CoxPasses(Passes):
 
     def gradient(self, coefficients: Array) -> Array:
         score = apply(_FILE, "score", **self._values(coefficients))
-        (sums,) = self._sums([Cross(self._hazards.columns, (ONE,), score)])
+        with self._rows.passing():
+            (sums,) = self._sums([Cross(self._hazards.columns, (ONE,), score)])
         gradient: Array = np.r_[0, sums[1:, 0]]
         return gradient
 

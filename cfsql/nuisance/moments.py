@@ -24,6 +24,8 @@ from cfsql.engines.threads import in_parallel
 # A subsample of this many cases and as many non-cases gives the start, if the rows are far more.
 _PILOT_ROWS = 25_000
 _PILOT_ROWS_PER_COLUMN = 100
+# Without that, the subsample only centres the columns.
+_CENTRING_ROWS = 4_000
 
 
 @dataclass(frozen=True)
@@ -230,7 +232,8 @@ class ArrayPasses(Passes):
         self.family = regression.family
         nodes = [Matrix(regression.columns), regression.response, regression.weight]
         self._replay = rows.replayable(nodes, regression.where)
-        share = pilot_rows(regression) / size
+        self._has_pilot = pilot_rows(regression) < size / 4 and self.family == "binomial"
+        share = (pilot_rows(regression) if self._has_pilot else _CENTRING_ROWS) / size
 
         def survey(batch: list[Array]) -> tuple[float, float, list[Array]]:
             x, y, c = batch
@@ -243,7 +246,6 @@ class ArrayPasses(Passes):
         self._sample = [[*map(np.hstack, zip(*own, strict=True))] for own in halves if own]
         sums = sum(x.sum(axis=1) for x, _, _ in self._sample)
         self.centre = np.r_[0, sums[1:] / sum(len(y) for _, y, _ in self._sample)]  # type: ignore[index]
-        self._has_pilot = share < 0.25 and self.family == "binomial"
 
     @contextmanager
     def pilot(self) -> Iterator[Passes | None]:
