@@ -89,7 +89,7 @@ class Study:
         con: A DuckDB connection or file, a postgresql:// URI, or a SparkSession.
         stream: Copy the needed columns out of PostgreSQL, and analyse them in DuckDB.
         seed: Of the split, the folds, the bootstrap and the learners.
-        memory_limit: For DuckDB, such as "2GB".
+        memory_limit: Such as "2GB", and at least "250MB". Larger data spill to private files.
     """
 
     def __init__(

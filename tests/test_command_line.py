@@ -4,6 +4,7 @@ import hashlib
 import json
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
@@ -224,6 +225,12 @@ def test_a_trial_in_a_file_and_a_registry_in_postgres(cli, postgres, undrawn):
         )[0]
         == 5
     )
+
+
+def test_a_run_that_is_terminated_cleans_up(cli, undrawn, monkeypatch):
+    monkeypatch.setattr(outputs, "_digest", lambda path: signal.raise_signal(signal.SIGTERM))
+    assert cli("run", study=HEAD + EFFECT)[0] == 130
+    assert not [own for own in Path().iterdir() if "results" in own.name]
 
 
 def test_a_failed_run_leaves_the_last_good_output(cli, undrawn, monkeypatch):

@@ -1,7 +1,14 @@
 """Data that are larger than `memory_limit`."""
 
+import os
+import shutil
+import signal
 import stat
+import subprocess
+import sys
+import tempfile
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
@@ -12,14 +19,14 @@ from sklearn.linear_model import LogisticRegression
 
 import cfsql
 from benchmarks import data, follow_up, lives
-from cfsql.engines import duck, held, ranking, spill
+from cfsql.engines import duck, held, limits, ranking, spill
 from tests.helpers import ROLES, assert_same, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfsql.AnalysisWarning")
 
 LARGE = ROLES | {"covariates": data.COVARIATES}
 # The stack of a million rows takes 104 MB.
-ROWS, LIMIT = 1_000_000, "100MB"
+ROWS, LIMIT = 1_000_000, "250MB"
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +35,18 @@ def path(tmp_path_factory):
 
 
 def private_files():
-    return [own for own in Path(spill.private_path()).parent.rglob("*") if own.is_file()]
+    """What the process has open of the files that have no name."""
+    found = []
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            found += [link.stat()] * (stat.S_ISREG(link.stat().st_mode) > link.stat().st_nlink)
+    return {own.st_ino: own for own in found}
 
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+
+
+@on_linux
 @pytest.mark.parametrize("in_a_database", [False, True])
 def test_a_stack_spills_in_private_and_leaves_nothing(path, in_a_database, tmp_path):
     options, before = {"memory_limit": LIMIT}, private_files()
@@ -39,16 +55,62 @@ def test_a_stack_spills_in_private_and_leaves_nothing(path, in_a_database, tmp_p
         options["con"] = tmp_path / "own.duckdb"
     with cfsql.Study(path, **LARGE, **options) as study:
         found = study.evaluate("g", under=0)
-        assert sum(own.stat().st_size for own in private_files()) > 100e6
-        assert stat.S_IMODE(Path(spill.private_path()).parent.stat().st_mode) == 0o700
-    assert private_files() == before
+        new = [own for inode, own in private_files().items() if inode not in before]
+        assert sum(own.st_size for own in new) > 100e6
+    assert private_files().keys() <= before.keys()
     assert {own.name for own in tmp_path.iterdir()} <= {"own.duckdb"}
     with cfsql.Study(path, **LARGE) as study:
         assert_same(found, study.evaluate("g", under=0), tolerance=1e-7)
 
 
+def test_a_process_that_is_killed_leaves_no_rows(path, tmp_path):
+    script = (
+        f"import os, cfsql; study = cfsql.Study({path!r}, **{LARGE}, memory_limit={LIMIT!r}); "
+        "study.mean(0); os.kill(os.getpid(), 9)"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": tmp_path})
+    assert ended.returncode == -signal.SIGKILL
+    assert not [own for own in tmp_path.rglob("*") if own.is_file()]
+
+
+def test_duckdbs_folder_is_private_even_after_it_was_removed(monkeypatch):
+    monkeypatch.setattr(limits, "_folders", {})
+    for _ in range(2):
+        folder = Path(limits.private_path()).parent
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("limit", [0, 2e9, True, "", "abc", "-1GB", "10%", "2", "249MB"])
+def test_a_limit_is_a_size_that_duckdb_can_work_in(limit):
+    with pytest.raises(cfsql.SpecificationError, match="`memory_limit` takes a size of 250MB"):
+        cfsql.Study(simulate(), **ROLES, memory_limit=limit)
+
+
+def test_each_thread_has_room():
+    assert limits.settings("1 gib", 64) == {"memory_limit": f"{2**30}B", "threads": "8"}
+    assert limits.settings("1.5G", 4) == {"memory_limit": "1500000000B", "threads": "4"}
+
+
+def test_a_database_has_one_limit_and_gets_its_settings_back(tmp_path):
+    con = duckdb.connect(file := tmp_path / "own.duckdb")
+    names = "name IN ('memory_limit', 'threads', 'temp_directory')"
+    settings = con.sql(f"SELECT name, value FROM duckdb_settings() WHERE {names}").sql_query()
+    before = con.sql(settings).fetchall()
+    first, second = (
+        cfsql.Study(simulate(), **ROLES, con=file, memory_limit=own) for own in ("1GB", "1000MB")
+    )
+    with pytest.raises(cfsql.SpecificationError, match="open under `memory_limit='1GB'`"):
+        cfsql.Study(simulate(), **ROLES, con=file, memory_limit="2GB")
+    first.close()
+    assert ("memory_limit", "953.6 MiB") in con.sql(settings).fetchall()
+    second.close()
+    assert con.sql(settings).fetchall() == before
+
+
 def test_arrays_stay_under_the_size_of_the_stack(path, monkeypatch):
     monkeypatch.setattr(duck, "BATCH_ROWS", 2**13)
+    monkeypatch.setattr(duck, "HELD_SHARE", 0.08)
     with cfsql.Study(path, **LARGE, memory_limit=LIMIT) as study:
         tracemalloc.start()
         try:
@@ -72,6 +134,7 @@ def test_a_factor_of_many_levels_is_expanded_a_few_rows_at_a_time(monkeypatch):
             tracemalloc.stop()
 
 
+@on_linux
 def test_a_users_connection_writes_no_file_of_ours(path):
     con, before = duckdb.connect(config={"memory_limit": "400MB"}), private_files()
     with cfsql.Study(
@@ -79,7 +142,7 @@ def test_a_users_connection_writes_no_file_of_ours(path):
     ) as study:
         study.mean(0, estimator="naive")
         assert con.sql("FROM duckdb_tables() WHERE estimated_size = 1e6").fetchall()
-        assert private_files() == before
+        assert private_files().keys() <= before.keys()
 
 
 def _timed():
@@ -111,6 +174,14 @@ QUESTIONS = {
         _PLAIN | {"outcome_model": LogisticRegression()},
         lambda own: own.mean(0),
     ),
+    "a bootstrap": (_STACK, _PLAIN, lambda own: own.effect(1, bootstrap=4)),
+    "folds": (_STACK, _PLAIN, lambda own: own.cross_validate({"one": ["x1"]}, 0, folds=2)),
+    "a split": (_STACK, _PLAIN | {"split": 0.5}, lambda own: own.evaluate("g", 0)),
+    "categorical clusters": (
+        _STACK.with_columns(pl.col("site").cast(str).cast(pl.Enum(map(str, range(99))))),
+        _PLAIN | {"cluster": "site"},
+        lambda own: own.mean(0),
+    ),
     "censoring": (_timed(), _EVENT, lambda own: own.evaluate("g", 0)),
     "hazards": (_timed(), _EVENT | {"cluster": "site"}, lambda own: own.hazard_ratio(1)),
     "a strategy": (
@@ -129,6 +200,7 @@ def test_many_batches_give_the_same(name, share, monkeypatch):
         wanted = ask(study)
     monkeypatch.setattr(duck, "HELD_SHARE", share)
     monkeypatch.setattr(ranking, "_MOST_WHOLE", 0)
+    monkeypatch.setattr(spill, "_FILE_BYTES", 2**18)
     for module in (duck, held):
         monkeypatch.setattr(module, "BATCH_ROWS", 400)
     with cfsql.Study(table, **roles) as study:
@@ -159,9 +231,10 @@ def test_running_sums_against_every_pair(distinct, parts, spare_bytes):
 def test_a_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr(duck, "HELD_SHARE", 0)
-    monkeypatch.setattr(spill, "private_path", lambda: str(tmp_path / "file" / "folder"))
-    with pytest.raises(cfsql.EngineError, match=r"cannot spill to .*TMPDIR"):
-        cfsql.Study(simulate(), **ROLES).effect(1)
+    study = cfsql.Study(simulate(), **ROLES)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file" / "folder"))
+    with pytest.raises(cfsql.EngineError, match=r"cannot spill to .*folder.*TMPDIR"):
+        study.effect(1)
 
 
 def test_an_expression_that_fails_on_a_late_row(path):

@@ -47,7 +47,7 @@ def test_tables_queries_and_relations(con, wanted):
 
 def test_a_database_file_under_a_memory_limit(con, wanted, tmp_path):
     con.close()
-    with cfsql.Study("stack", con=tmp_path / "icu.duckdb", memory_limit="200MB", **TERMS) as opened:
+    with cfsql.Study("stack", con=tmp_path / "icu.duckdb", memory_limit="250MB", **TERMS) as opened:
         assert_same(opened.effect(1), wanted)
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -13,8 +12,9 @@ import duckdb
 from sqlglot import exp
 
 from cfsql.builder import text
+from cfsql.engines import limits
 from cfsql.engines.base import Engine, Kind, Row, Undo
-from cfsql.engines.spill import Spill, SpilledTable, private_path
+from cfsql.engines.spill import Spill, SpilledTable
 from cfsql.errors import EngineError, SpecificationError
 
 if TYPE_CHECKING:
@@ -28,10 +28,11 @@ _KINDS: dict[str, Kind] = {
     "float": "single",
     "boolean": "boolean",
 }
-_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
 # The share of the memory limit that a stack may take and still be held as arrays.
 HELD_SHARE = 0.2
 BATCH_ROWS = 131_072
+# For each database file that open studies limit: their limit, and the settings that each found.
+_limited: dict[str, list[tuple[str, dict[str, str]]]] = {}
 
 
 class _Stream:
@@ -55,7 +56,9 @@ def _translated() -> Iterator[None]:
         raise KeyboardInterrupt from None
     except duckdb.Error as error:
         # Later lines quote the statement or, for a file, a patient's row.
-        raise EngineError(f"DuckDB: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0]
+        remedy = ". Raise `memory_limit`." * ("Out of Memory" in cause)
+        raise EngineError(f"DuckDB: {cause}{remedy}") from None
 
 
 def _quoted(value: str) -> str:
@@ -65,7 +68,7 @@ def _quoted(value: str) -> str:
 def _open() -> duckdb.DuckDBPyConnection:
     """DuckDB makes its temporary folder at its first spill, and removes it as it closes."""
     return duckdb.connect(
-        config={"python_enable_replacements": False, "temp_directory": private_path()}
+        config={"python_enable_replacements": False, "temp_directory": limits.private_path()}
     )
 
 
@@ -113,14 +116,39 @@ class DuckDB(Engine):
             self.connection = _shared_database(os.getpid()).cursor()
         self._resources.callback(self.connection.close)
         self.query("SET enable_progress_bar = false")
-        if con is not None and memory_limit is not None:
-            with suppress(EngineError):  # another connection has spilled, and that settles it
-                self.query(f"SET temp_directory = {_quoted(private_path())}")
         if memory_limit is not None:
-            # Other connections of this process to the same file share the limit.
-            ((before,),) = self.query("SELECT current_setting('memory_limit')")
-            self.query(f"SET memory_limit = {_quoted(str(memory_limit))}")
-            self._resources.callback(self.query, f"SET memory_limit = {_quoted(before)}")
+            try:
+                self._limit(memory_limit, con)
+            except BaseException:
+                self._resources.close()
+                raise
+
+    def _setting(self, name: str) -> str:
+        return str(self.query(f"SELECT current_setting('{name}')")[0][0])
+
+    def _set(self, settings: Mapping[str, str]) -> None:
+        for name, value in settings.items():
+            # Once DuckDB has spilled to a folder, it keeps to it.
+            with suppress(*[EngineError] * (name == "temp_directory")):
+                self.query(f"SET {name} = {_quoted(value)}")
+
+    def _limit(self, memory_limit: str, path: str | None) -> None:
+        """A file's connections share its settings. The last to close puts back the first's."""
+        settings = limits.settings(memory_limit, int(self._setting("threads")))
+        if path is not None:
+            others = _limited.setdefault(os.path.realpath(path), [])
+            if others and limits.to_bytes(others[0][0]) != limits.to_bytes(memory_limit):
+                raise SpecificationError(
+                    f"Another study has this database open under `memory_limit={others[0][0]!r}`, "
+                    "and a database has one limit. Give the same, or close that study."
+                )
+            settings["temp_directory"] = limits.private_path()
+            before = {name: self._setting(name) for name in settings}
+            # DuckDB shows its limit to one decimal, rounded down, and would round that down again.
+            before["memory_limit"] = before["memory_limit"].replace(" ", "02 ")
+            others.append((memory_limit, before))
+            self._resources.callback(lambda: self._set(others.pop()[1]))
+        self._set(settings)
 
     @cached_property
     def spill(self) -> Spill | None:
@@ -221,8 +249,7 @@ class DuckDB(Engine):
         ((rows, limit, self.keeps_order),) = self.query(
             text.aggregate(sql, ["COUNT(*)", *settings])
         )
-        size = re.fullmatch(r"([\d.]+) (\w+)", limit)
-        self.spare_bytes = HELD_SHARE * (float(size[1]) * _UNITS.get(size[2], 1) if size else 2**34)
+        self.spare_bytes = HELD_SHARE * limits.to_bytes(limit)
         return bool(rows * width * 8 < self.spare_bytes)
 
     def hold(self, frame: pa.Table) -> str:
