@@ -68,13 +68,14 @@ class Answer:
         self.estimation = Estimation(
             question.cohort, [*shown, *others, *checked], question.groups, sums
         )
-        self._estimates = self.estimation.estimates(wanted + checked, question.freedom)
+        self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
+        is_uneven = any(self._is_uneven(*own) for own in product(self._masses, question.groups))
+        self._estimates = self.estimation.estimates(wanted + checked, question.freedom, is_uneven)
         agreement.warn_of_disagreement(question, checks, self._estimates)
         for view in views:
             cautions.note_weights(view)
         cautions.note_followers(views[-1])
         question.notes.assumptions = assumptions(question, any(own.tilt for own in self._masses))
-        self._sizes = {masses: question.cohort.rows.value(masses.ess) for masses in self._masses}
         self._replicates = self._resample(others)
         self._note_tilts()
         self._note_degenerate(self._withhold_errors())
@@ -163,13 +164,13 @@ class Answer:
             return np.full((len(values), len(values)), np.nan)
         return np.atleast_2d(np.cov(whole))
 
+    def _is_uneven(self, masses: Masses, group: int) -> bool:
+        is_thin = self._sizes[masses][group] < UNEVEN * masses.sources[group]
+        return bool((masses.is_weighted and is_thin) or (masses.tilt and masses.tilt.is_steep))
+
     def freedom(self, line: Line, group: int = 0) -> float:
         found = self._estimates[line.estimand, group]
-        is_uneven = any(
-            masses.is_weighted and self._sizes[masses][group] < UNEVEN * masses.sources[group]
-            for masses in line.masses
-        )
-        is_uneven |= any(masses.tilt and masses.tilt.is_steep for masses in line.masses)
+        is_uneven = any(self._is_uneven(masses, group) for masses in line.masses)
         freedom = found.degrees_of_freedom
         return float(min(freedom, 2 * found.effective_units) if is_uneven else freedom)
 

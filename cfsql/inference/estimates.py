@@ -106,21 +106,22 @@ class Estimation:
         return design_covariance(self.cohort, values)
 
     def estimates(
-        self, estimands: Sequence[Estimand], freedom: dict[int, float]
+        self, estimands: Sequence[Estimand], freedom: dict[int, float], counts_units: bool = True
     ) -> dict[tuple[Estimand, int], Estimate]:
         progress.step("computing standard errors")
         # Group by group, so that a contrast shares a query with its sides.
         wanted = [(e, g) for g in self.groups for e in estimands if self.is_defined(e, g)]
         found = {
-            (estimand, group): Estimate(values[group], np.nan, np.inf, np.inf)
-            for estimand, values in self.values.items()
+            (estimand, group): Estimate(own[group], np.nan, np.inf, np.inf)
+            for estimand, own in self.values.items()
             for group in self.groups
         }
         size = _MOST_SORTED if self._influence.has_running_sums else MOST_OUTPUTS
         for start in range(0, len(wanted), size):
             some = wanted[start : start + size]
             with self.cohort.rows.passing() if wanted[size:] else nullcontext():
-                spread = design_variance(self.cohort, self.influence_values(some), freedom)
+                values = self.influence_values(some)
+                spread = design_variance(self.cohort, values, freedom, counts_units)
             for key, variance, *sizes in zip(some, *spread, strict=True):
                 found[key] = Estimate(found[key].value, variance**0.5, *sizes)
         return found

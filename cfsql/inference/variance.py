@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -38,15 +39,21 @@ def _alike(cohort: Cohort) -> list[list[int]]:
     return list(alike.values())
 
 
-def design_variance(cohort: Cohort, values: Sequence[Node], freedom: dict[int, float]) -> Spread:
-    """Samples are independent, so their variances add, and Satterthwaite's rule joins their df."""
+def design_variance(
+    cohort: Cohort, values: Sequence[Node], freedom: dict[int, float], counts_units: bool
+) -> Spread:
+    """Samples are independent, so their variances add, and Satterthwaite's rule joins their df.
+
+    Without `counts_units`, the effective units may be left infinite, which saves some sums.
+    """
     # For each sample, the variances and the sums of fourth powers.
     sums = {sample: np.zeros((2, len(values))) for sample in cohort.design.samples}
     for samples in _alike(cohort):
         for start in range(0, len(values), MOST_OUTPUTS):
             some = values[start : start + MOST_OUTPUTS]
             is_simple = not any(cohort.design.has(own, samples[0]) for own in ("strata", "cluster"))
-            for sample, *found in (_of_rows if is_simple else _of_strata)(cohort, samples, some):
+            of_samples = partial(_of_rows, counts_units=counts_units) if is_simple else _of_strata
+            for sample, *found in of_samples(cohort, samples, some):
                 sums[sample][:, start : start + len(some)] = np.array(found, float).reshape(2, -1)
     variance, fourth_powers = np.maximum(np.sum(list(sums.values()), axis=0), 0)
     with np.errstate(all="ignore"):
@@ -59,9 +66,11 @@ def _of_strata(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -
         return cohort.stack.engine.query(query)
 
 
-def _of_rows(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> list[Row]:
+def _of_rows(
+    cohort: Cohort, samples: Sequence[int], values: Sequence[Node], counts_units: bool
+) -> list[Row]:
     """The same where a sample is one stratum of rows, so that plain sums do and nothing is kept."""
-    design, names = cohort.design, ("total", "squares", "fourths")
+    design, names = cohort.design, ["total", "squares", *["fourths"] * counts_units]
     key = Key((design.sample,), tuple((s,) for s in samples)) if samples[1:] else EVERYONE
     crosses = []
     for name, z in product(names, values):
@@ -74,9 +83,9 @@ def _of_rows(cohort: Cohort, samples: Sequence[int], values: Sequence[Node]) -> 
     sizes = {s: {"n": float(n), "unsampled": float(unsampled)} for s, _, n, unsampled in strata}
     rows = []
     for at, part in enumerate(parts[key]):
-        own = dict(zip(names, np.reshape([own[at] for own in sums], (3, -1)), strict=True))
+        own = dict(zip(names, np.reshape([own[at] for own in sums], (len(names), -1)), strict=True))
         spread = formula(_FILE, "spread").function(own | sizes[samples[part]])
-        rows.append((samples[part], *spread, *own["fourths"]))
+        rows.append((samples[part], *spread, *own.get("fourths", 0 * spread)))
     return rows
 
 
