@@ -134,6 +134,20 @@ def test_a_factor_of_many_levels_is_expanded_a_few_rows_at_a_time(monkeypatch):
             tracemalloc.stop()
 
 
+def test_cross_validation_holds_one_fold_at_a_time():
+    def peak(folds):
+        with cfsql.Study(data.cohort(40_000), **LARGE) as study:
+            tracemalloc.start()
+            try:
+                study.cross_validate({"one": ["x1"]}, 0, folds=folds)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    peak(2)  # which starts the threads
+    assert peak(12) < 2 * peak(3)
+
+
 @on_linux
 def test_a_users_connection_writes_no_file_of_ours(path):
     con, before = duckdb.connect(config={"memory_limit": "400MB"}), private_files()

@@ -26,31 +26,47 @@ MOST_FOLDS = 100
 _FITS = ("naive", "om", "ipw", "dr")
 
 
-class OutOfFold(Score):
-    """Each fold's predictions, from a model whose nuisance models never saw that fold either."""
+class _Folds:
+    """Takes a fold at a time for all the candidates, so that only one fold's arrays are held."""
 
-    def __init__(self, name: str, recipe: Recipe, folds: int) -> None:
-        self.label, self._recipe, self._folds = name, recipe, folds
-        self.terms = recipe.terms
-        self.parts = [part for term in recipe.terms for part in term.parts]
-        self.is_conditioned_on = isinstance(recipe.given, Learner)
+    def __init__(self, recipes: Mapping[str, Recipe], count: int) -> None:
+        self.recipes, self._count = recipes, count
+        self._parts: dict[str, list[Node]] = {}
 
-    def node(self, question: Question) -> Node:
-        assert question.units
-        question.units.require_folds(question.cohort, self._folds, "`cross_validate`")
-        return add(self._in_fold(question, fold) for fold in range(self._folds))
+    def predictions(self, question: Question, name: str) -> Node:
+        if not self._parts:
+            assert question.units
+            question.units.require_folds(question.cohort, self._count, "`cross_validate`")
+            for fold in range(self._count):
+                for own in self.recipes:
+                    self._parts.setdefault(own, []).append(self._in_fold(question, own, fold))
+                question.release_parts()
+        return add(self._parts[name])
 
-    def _in_fold(self, question: Question, fold: int) -> Node:
-        recipe, inside = self._recipe, is_in(HELD_OUT, [fold])
+    def _in_fold(self, question: Question, name: str, fold: int) -> Node:
+        recipe, inside = self.recipes[name], is_in(HELD_OUT, [fold])
         choices = question.choices.of_fit(recipe.estimator, recipe.by, is_shared=True)
         try:
             part = question.within(negation(inside), choices, recipe.predictors)
             draft = recipe.draft(part, list(question.arms))
             g = prediction(question, draft.encoding, draft.finish(None), "the model", inside)
         except Error as error:
-            where = f"For {self.label!r}, with fold {fold + 1} of {self._folds} held out"
+            where = f"For {name!r}, with fold {fold + 1} of {self._count} held out"
             raise type(error)(f"{where}: {error}") from None
         return only(inside, g)
+
+
+class OutOfFold(Score):
+    """Each fold's predictions, from a model whose nuisance models never saw that fold either."""
+
+    def __init__(self, name: str, folds: _Folds) -> None:
+        self.label, self._folds, recipe = name, folds, folds.recipes[name]
+        self.terms = recipe.terms
+        self.parts = [part for term in recipe.terms for part in term.parts]
+        self.is_conditioned_on = isinstance(recipe.given, Learner)
+
+    def node(self, question: Question) -> Node:
+        return self._folds.predictions(question, self.label)
 
 
 def _recipe(specification: Specification, given: object, estimator: str) -> Recipe:
@@ -90,10 +106,12 @@ def cross_validate(
             "['age', 'sex']}."
         )
     count = whole_number("folds", folds, 2, MOST_FOLDS)
-    scores = {
-        str(name): OutOfFold(str(name), _recipe(specification, own, choices.estimators[0]), count)
+    recipes = {
+        str(name): _recipe(specification, own, choices.estimators[0])
         for name, own in candidates.items()
     }
+    shared = _Folds(recipes, count)
+    scores = {name: OutOfFold(name, shared) for name in recipes}
     wanted = Wanted("mse" if metrics is None else metrics, threshold)
     question = Question(
         specification, choices, Reading(scores, side="training", needs_numbers=True, held_out=count)

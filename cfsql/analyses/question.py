@@ -175,6 +175,11 @@ class Question:
         part._check_models()
         return part
 
+    def release_parts(self) -> None:
+        """Free the arrays and tables of the fits that `within` gave."""
+        while self._folds:
+            self._folds.popitem()[1][0].rows.release()
+
     def seen_from(self, setting: str, notes: Notes, arms: Sequence[Under]) -> Question:
         """The same rows and population, in a setting that uses some of the sources."""
         view = copy(self)
