@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cfsql.builder.nodes import Array
+from cfsql.engines.threads import in_parallel
 from cfsql.errors import DataError, count
 from cfsql.nuisance.newton import find_aliases
 from cfsql.nuisance.posteriors import ALL, Posterior, batches
@@ -56,7 +57,9 @@ class BayesianRegression(Posterior):
 
 
 def _expit(eta: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-eta.clip(-36, 36))))
+    found: Array = np.negative(eta).clip(-36, 36)
+    np.exp(found, out=found)
+    return np.reciprocal(np.add(found, 1, out=found), out=found)
 
 
 def _balanced_normals(rng: np.random.Generator, draws: int, columns: int) -> Array:
@@ -78,19 +81,22 @@ def _logistic(z: Array, y: Array, f: Array, draws: int, rng: np.random.Generator
     root = np.linalg.inv(np.linalg.cholesky((x * f * risks * (1 - risks)) @ x.T + np.eye(len(x))))
     places = _balanced_normals(rng, draws, len(x))
 
-    def energy(place: Array) -> tuple[Array, Array]:
+    weighted = (x * f).T
+
+    def energy(place: Array, has_value: bool = True) -> tuple[Any, Array]:
         """Minus the log posterior, and its gradient."""
         beta = mode + place @ root
         eta = (beta @ x).clip(-36, 36)
         odds = 1 + np.exp(eta)
-        value = np.log(odds) @ f - eta @ (f * y) + (beta * beta).sum(axis=1) / 2
-        return value, ((1 - 1 / odds - y) @ (x * f).T + beta) @ root.T
+        value = has_value and np.log(odds) @ f - eta @ (f * y) + (beta * beta).sum(axis=1) / 2
+        return value, ((1 - y - 1 / odds) @ weighted + beta) @ root.T
 
     if (rarer := min(f @ y, f @ (1 - y))) < _NORMAL_FROM * len(x):
-        for some in batches(draws, max(_VALUES_AT_ONCE // len(y), 1)):
-            places[some] = _moved(
-                places[some], energy, _MOVES * (1 if rarer >= _SKEWED_BELOW else 8), rng
-            )
+        moves = _MOVES * (1 if rarer >= _SKEWED_BELOW else 8)
+        each = batches(draws, max(_VALUES_AT_ONCE // len(y), 1))
+        work = list(zip(each, [rng, *rng.spawn(len(each) - 1)], strict=True))
+        moved = in_parallel(lambda own: _moved(places[own[0]], energy, moves, own[1]), work)
+        places = np.vstack(list(moved))
     found: Array = (mode + places @ root) * scales
     return found
 
@@ -106,10 +112,10 @@ def _moved(places: Array, energy: Any, moves: int, rng: np.random.Generator) -> 
         step = _STEP * rng.uniform(0.5, 1.5, (len(places), 1)) * min(1, 2 / places.shape[1] ** 0.25)
         start = speed = rng.normal(size=places.shape)
         there, slope = places, gradient
-        for _ in range(_LEAPS):
+        for leap in range(1, _LEAPS + 1):
             speed = speed - step / 2 * slope
             there = there + step * speed
-            new, slope = energy(there)
+            new, slope = energy(there, leap == _LEAPS)
             speed = speed - step / 2 * slope
         rise = new - value + ((speed**2).sum(axis=1) - (start**2).sum(axis=1)) / 2
         taken = rng.exponential(size=len(places)) > rise

@@ -64,6 +64,7 @@ class Fitter:
         self.notes_aliases = True
         self._supported: list[tuple[set[Node], Node, Node]] = []
         self._factors: dict[Model, list[Factor]] = {}
+        self._regressors: dict[tuple[object, ...], list[Regressor]] = {}
         self.everyone = cohort.people(cohort.design.samples).total()
 
     def is_pooled(self, model: Model) -> bool:
@@ -78,7 +79,9 @@ class Fitter:
         return found + [Regressor(node, text, is_added=True) for text, node in scores]
 
     def regressors(self, model: Model, arm: int | None = None) -> list[Regressor]:
-        found = [INTERCEPT, *replace(self.basis, arm=arm).regressors(model.terms)]
+        if (key := (model.terms, arm)) not in self._regressors:
+            self._regressors[key] = replace(self.basis, arm=arm).regressors(model.terms)
+        found = [INTERCEPT, *self._regressors[key]]
         return found + self.added(model, found)
 
     def added(self, model: Model, own: Sequence[Regressor]) -> list[Regressor]:
