@@ -30,7 +30,7 @@ def main():
             own.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
         if module is grid:
             own.add_argument("--rows", nargs="+", type=int, default=grid.SIZES)
-            own.add_argument("--limit", type=float, default=600, help="seconds, for one cell")
+            own.add_argument("--limit", type=float, default=120, help="seconds, for one cell")
     chosen = parser.parse_args()
     if chosen.command == "targets" and not chosen.peers:
         for name in targets.NEED_PEERS.keys() & chosen.goals:

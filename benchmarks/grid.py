@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -80,12 +80,14 @@ def _loaded(way, con, path):
         yield client
 
 
-def _peer_times(python, names, path, covariates):
+def _peer_times(python, names, path, covariates, limit):
     """By verb: the fastest peer's name, its seconds and its estimate."""
-    found = {}
-    with closing(Peers(python)) as peers:
-        for name in names:
-            if tasks.TASKS[name].peers:
+    found, waiting = {}, [name for name in names if tasks.TASKS[name].peers]
+    while waiting:
+        with closing(Peers(python, limit)) as peers, suppress(TimeoutError):
+            while waiting:
+                name = waiting.pop(0)
+                found[name] = ("over the limit", math.nan, math.nan)
                 peer, solver = peers.fastest(tasks.TASKS[name].peers, path, covariates)
                 side = peers.side(peer, solver, path, covariates)
                 (times,) = in_turn(side, repeats=3, budget=_BUDGET)
@@ -124,9 +126,8 @@ def run(folder, chosen):
         for width, rows in itertools.product(chosen.widths, chosen.rows):
             covariates = WIDTHS[width]
             path = data.write(f"{folder}/cohort.parquet", rows, data.registry, wide=width == "wide")
-            peers = (
-                _peer_times(chosen.peers, chosen.verbs, path, covariates) if chosen.peers else {}
-            )
+            paired = chosen.verbs if chosen.peers else []
+            peers = _peer_times(chosen.peers, paired, path, covariates, chosen.limit)
             for way in chosen.ways:
                 if way in cons and rows > _MOST_ON_A_SERVER:
                     continue

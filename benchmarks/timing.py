@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import select
 import statistics
 import subprocess
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 import duckdb
 
 SOLVERS = ("lbfgs", "newton-cholesky")
-_TRIAL_ROWS = 100_000
+_TRIAL_VALUES = 1_000_000
 
 
 def timed(function, *arguments):
@@ -65,7 +66,8 @@ def apart(function, *arguments, limit=None):
 class Peers:
     """The functions of `peers.py`, in a process of their own."""
 
-    def __init__(self, python):
+    def __init__(self, python, limit=None):
+        self._limit = limit
         command = [python, str(Path(__file__).with_name("peers.py"))]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen(command, **pipes)
@@ -73,6 +75,9 @@ class Peers:
     def _ask(self, name, solver, path, covariates, rows=None):
         request = [name, path, covariates, solver, rows]
         print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], self._limit)[0]:
+            self._process.kill()
+            raise TimeoutError
         answer = json.loads(self._process.stdout.readline())
         time.sleep(0.2)  # for its BLAS threads to stop spinning
         return answer
@@ -84,7 +89,8 @@ class Peers:
             names = [min(names, key=lambda n: min(self._ask(*tries[n], 2000)[0] for _ in "12"))]
         self._ask(names[0], SOLVERS[1], path, covariates, 1000)
         each = [(names[0], solver) for solver in SOLVERS]
-        return min(each, key=lambda own: self._ask(*own, path, covariates, _TRIAL_ROWS)[0])
+        rows = _TRIAL_VALUES // len(covariates)
+        return min(each, key=lambda own: self._ask(*own, path, covariates, rows)[0])
 
     def side(self, name, solver, path, covariates):
         """For `in_turn`."""
