@@ -18,6 +18,7 @@ from cfsql.builder.nodes import (
     TRUE,
     Array,
     Block,
+    Column,
     Dummy,
     Joined,
     Key,
@@ -209,10 +210,15 @@ class Rows:
     def apart(self, outputs: Mapping[str, Node], where: Node, rate: Node) -> Iterator["Rows"]:
         """Some columns in a table of their own, for rows that are each drawn at a rate.
 
-        The caller will sort by the first column.
+        They may come sorted by the first.
         """
-        drawn = TRUE if rate is ONE else combine("RANDOM() < rate", rate=rate)
-        table = self.engine.materialise("apart", self.select(outputs, both(where, drawn)))
+        if rate is ONE:
+            query = self.select(outputs, where)
+        else:
+            rated = f"({self.select({**outputs, 'rate': rate}, where)}) AS rated"
+            drawn = combine("RANDOM() < rate", rate=Column("rate"))
+            query = select({n: Column(n) for n in outputs}, rated, drawn, self.engine.dialect, {})
+        table = self.engine.materialise("apart", query)
         try:
             yield type(self)(self.engine, table)
         finally:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsql.builder.compose import add, apply, both, combine, dot, number, only, times
+from cfsql.builder.compose import add, apply, combine, dot, number, only, times
 from cfsql.builder.formulas import formula
 from cfsql.builder.nodes import ONE, TRUE, ZERO, Array, Column, Dummy, Matrix, Named, Node
 from cfsql.builder.vectors import Function
@@ -192,16 +192,11 @@ class SqlPasses(Passes):
         columns = {
             f"x{at}": node for at, node in enumerate([fit.response, weight, *fit.columns[1:]])
         }
-        drawn = both(fit.where, combine("RANDOM() < rate", rate=rate))
-        table = engine.materialise("pilot", self._rows.select(columns, drawn))
         y, c, *x = map(Column, columns)
         pilot = copy(self)
-        pilot._rows = Rows(engine, table)
         pilot._regression = Regression(self.family, (ONE, *x), y, c, TRUE)
-        try:
+        with self._rows.apart(columns, fit.where, rate) as pilot._rows:
             yield pilot
-        finally:
-            engine.drop(table)
 
     def _crosses(self, coefficients: Array) -> list[Cross]:
         fit, file = self._regression, f"models/{self.family}"
