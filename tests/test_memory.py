@@ -73,6 +73,24 @@ def test_a_process_that_is_killed_leaves_no_rows(path, tmp_path):
     assert not [own for own in tmp_path.rglob("*") if own.is_file()]
 
 
+@on_linux
+def test_batches_that_are_kept_hold_no_file_open(monkeypatch):
+    """The stack spills, and the narrow model's arrays fit in memory."""
+    monkeypatch.setattr(duck, "BATCH_ROWS", 100)
+    monkeypatch.setattr(duck, "HELD_SHARE", 0.005)
+    narrow = {"outcome": "g", "outcome_model": ["x1"]}
+    study = cfsql.Study(data.cohort(20_000).sort("a"), **LARGE | narrow, memory_limit=LIMIT)
+    counts, mapped = [], spill.Extent.mapped
+
+    def counting(extent):
+        counts.append(len(os.listdir("/proc/self/fd")))
+        return mapped(extent)
+
+    monkeypatch.setattr(spill.Extent, "mapped", counting)
+    study.mean(0)
+    assert max(counts) < min(counts) + 30
+
+
 def test_duckdbs_folder_is_private_even_after_it_was_removed(monkeypatch):
     monkeypatch.setattr(limits, "_folders", {})
     for _ in range(2):

@@ -297,7 +297,9 @@ class HeldRows:
                     values |= zip(dots, coefficients @ values[node], strict=True)
                 for argument in spent:
                     del values[argument]
-        return [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
+        found = [v if np.ndim(v := values[output]) else np.full(size, v) for output in outputs]
+        # A view of a file would keep it mapped, and open.
+        return [np.require(own, requirements="O") for own in found] if self._is_spilled else found
 
     def _joined(self, plan: Plan, outputs: Sequence[Node], at: int, rows: Any) -> list[Vector]:
         """As `_compute`, for rows that may be too many for one piece."""
