@@ -112,7 +112,7 @@ class Macro:
             checks["NOT COALESCE(isfinite(x), FALSE)"] = "one of the variables is missing"
         return checks
 
-    def text(self, steps: Steps, ending: str) -> str:
+    def text(self, steps: Steps, ending: str, *between: str) -> str:
         head = _template("rows").substitute(
             estimator="estimator" if self.has_outcome else "'ipw'",
             columns=",\n    ".join(f"{sql} AS {name}" for name, sql in self._columns().items()),
@@ -121,7 +121,7 @@ class Macro:
             ),
         )
         parameters = indent(",\n".join(self.parameters()), "  ")
-        body = f"WITH\n{head.rstrip()},\n{steps.text(ending)}".rstrip()
+        body = "WITH\n" + ",\n".join(own.rstrip() for own in (head, *between, steps.text(ending)))
         return f"-- {self.summary}\n{START}{self.name}(\n{parameters}\n) AS TABLE\n{body};\n"
 
 
@@ -129,9 +129,9 @@ def _template(name: str) -> Template:
     return Template(file_text(f"macros/{name}"))
 
 
-def _steps(nodes: Sequence[Node], carried: str) -> Steps:
+def _steps(nodes: Sequence[Node], carried: str, first: str = "cf_stack") -> Steps:
     columns = [Column(name) for name in carried.split()]
-    return Steps("duckdb", [*columns, *nodes], "cf_stack", names_shared=True)
+    return Steps("duckdb", [*columns, *nodes], first, names_shared=True)
 
 
 def rows(macro: Macro, outputs: Mapping[str, Node]) -> str:
@@ -168,7 +168,7 @@ def estimates(macro: Macro, lines: Sequence[Line], critical_value: float) -> str
     """A macro that gives results. Outside its own subgroup, a row has no influence."""
     nodes = {f"value_{at}": line.estimate for at, line in enumerate(lines)}
     nodes |= {f"z_{at}": line.influence for at, line in enumerate(lines)}
-    steps = _steps(list(nodes.values()), f"grp {_FLAGS}")
+    steps = _steps(list(nodes.values()), f"grp {_FLAGS}", "cf_alike")
     tables = {
         "units": "SELECT * REPLACE ({'grp': grp, 's': s} AS s), 0 AS stratum FROM cf_values",
         "sizes": "SELECT {'grp': grp, 's': s} AS s, 0 AS stratum, 1 AS unsampled, "
@@ -200,4 +200,4 @@ def estimates(macro: Macro, lines: Sequence[Line], critical_value: float) -> str
         low=_interval_end(-critical_value),
         high=_interval_end(critical_value),
     )
-    return macro.text(steps, f",\n{ending}")
+    return macro.text(steps, f",\n{ending}", file_text("macros/alike"))
