@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,7 @@ def _median(function, *arguments):
 
 def _macro(task, path):
     with duckdb.connect() as con:
+        con.execute("SET enable_progress_bar = false")
         cfsql.install(con)
         query = "FROM " + task.macro.format(f"'{path}'")
         return _median(lambda: con.sql(query).fetchall())[0], math.nan
@@ -82,20 +83,19 @@ def _loaded(way, con, path):
 
 def _peer_times(python, names, path, covariates, limit):
     """By verb: the fastest peer's name, its seconds and its estimate."""
-    found, waiting = {}, [name for name in names if tasks.TASKS[name].peers]
-    while waiting:
-        with closing(Peers(python, limit)) as peers, suppress(TimeoutError):
-            while waiting:
-                name = waiting.pop(0)
-                found[name] = ("over the limit", math.nan, math.nan)
-                peer, solver = peers.fastest(tasks.TASKS[name].peers, path, covariates)
-                side = peers.side(peer, solver, path, covariates)
-                (times,) = in_turn(side, repeats=3, budget=_BUDGET)
-                found[name] = ("script" if peer == name else peer, *times)
+    found = {}
+    for name in (name for name in names if tasks.TASKS[name].peers):
+        with closing(Peers(python, limit)) as peers:
+            peer, solver = peers.fastest(tasks.TASKS[name].peers, path, covariates)
+            side = peers.side(peer, solver, path, covariates)
+            (times,) = in_turn(side, repeats=3, budget=_BUDGET)
+            found[name] = ("script" if peer == name else peer, *times)
     return found
 
 
 def _figure(value, form):
+    if math.isinf(value):
+        return "over the limit"
     return "" if math.isnan(value) else format(value, form)
 
 

@@ -1,6 +1,7 @@
 """Clocks, peak memory, and the peers' process."""
 
 import json
+import math
 import multiprocessing
 import select
 import statistics
@@ -67,17 +68,20 @@ class Peers:
     """The functions of `peers.py`, in a process of their own."""
 
     def __init__(self, python, limit=None):
-        self._limit = limit
+        """A peer that takes over `limit` seconds is stopped, and its time is infinite."""
         command = [python, str(Path(__file__).with_name("peers.py"))]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = subprocess.Popen(command, **pipes)
+        self._limit, self._start = limit, partial(subprocess.Popen, command, **pipes)
+        self._process = self._start()
 
     def _ask(self, name, solver, path, covariates, rows=None):
         request = [name, path, covariates, solver, rows]
         print(json.dumps(request), file=self._process.stdin, flush=True)
         if not select.select([self._process.stdout], [], [], self._limit)[0]:
             self._process.kill()
-            raise TimeoutError
+            self.close()
+            self._process = self._start()
+            return math.inf, math.nan
         answer = json.loads(self._process.stdout.readline())
         time.sleep(0.2)  # for its BLAS threads to stop spinning
         return answer
