@@ -8,6 +8,7 @@ python -m benchmarks grid --peers .venv-peers/bin/python --rows 100000 --ways du
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -35,11 +36,11 @@ def main():
     if chosen.command == "targets" and not chosen.peers:
         for name in targets.NEED_PEERS.keys() & chosen.goals:
             parser.error(f"the goal `{name}` needs --peers")
+    # New processes must start from compiled modules, as those of an installed package do.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]]))
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        # New processes start from compiled modules, as those of an installed package do.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/compiled"
         if chosen.command == "grid":
             grid.run(folder, chosen)
         elif not targets.run(folder, chosen):
