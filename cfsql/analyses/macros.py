@@ -120,7 +120,10 @@ def _balance(arm: _Arm) -> Mapping[str, Node]:
         name: apply(file, "mean", total=Total(times(w, x), _GROUPS), size=Total(w, _GROUPS))
         for name, w in weights.items()
     }
-    sums = {"size": Total(arm.t, _GROUPS), "squares": Total(times(arm.t, x, x), _GROUPS)}
+    sums = {
+        "size": Total(arm.t, _GROUPS),
+        "squares": Total(times(arm.t, Column("x_squared")), _GROUPS),
+    }
     ess = apply("weights/effective_size", "ess", r=arm.t, f=_F, grp=_GROUPS)
     scale = apply(file, "variance", mean=means["target_mean"], ess=ess, **sums)
     return means | {

@@ -129,6 +129,11 @@ def _template(name: str) -> Template:
     return Template(file_text(f"macros/{name}"))
 
 
+def _alike(merged: str, sums: str) -> str:
+    """Such rows may differ in the columns `merged`, for which `sums` then stand."""
+    return _template("alike").substitute(merged=f"source_row, {merged}", sums=sums)
+
+
 def _steps(nodes: Sequence[Node], carried: str, first: str = "cf_stack") -> Steps:
     columns = [Column(name) for name in carried.split()]
     return Steps("duckdb", [*columns, *nodes], first, names_shared=True)
@@ -142,11 +147,11 @@ def rows(macro: Macro, outputs: Mapping[str, Node]) -> str:
 
 
 def balance(macro: Macro, outputs: Mapping[str, Node]) -> str:
-    steps = _steps(list(outputs.values()), "grp")
+    steps = _steps(list(outputs.values()), "grp", "cf_alike")
     columns = ", ".join(f"any_value({steps.sql(node)}) AS {name}" for name, node in outputs.items())
-    return macro.text(
-        steps, f"SELECT grp AS variable, {columns} FROM {steps.last} GROUP BY grp ORDER BY grp"
-    )
+    ending = f"SELECT grp AS variable, {columns} FROM {steps.last} GROUP BY grp ORDER BY grp"
+    means = "SUM(f) AS f, SUM(f * x) / SUM(f) AS x, SUM(f * x * x) / SUM(f) AS x_squared"
+    return macro.text(steps, ending, _alike("f, x", means))
 
 
 def _interval_end(critical_value: float) -> str:
@@ -200,4 +205,4 @@ def estimates(macro: Macro, lines: Sequence[Line], critical_value: float) -> str
         low=_interval_end(-critical_value),
         high=_interval_end(critical_value),
     )
-    return macro.text(steps, f",\n{ending}", file_text("macros/alike"))
+    return macro.text(steps, f",\n{ending}", _alike("f", "SUM(f) AS f"))

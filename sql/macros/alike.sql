@@ -1,4 +1,4 @@
 -- Rows that are alike become one, of their frequencies together. With cell means, few are left.
 cf_alike AS (
-  SELECT * EXCLUDE (source_row, f), SUM(f) AS f FROM cf_stack GROUP BY ALL
+  SELECT * EXCLUDE ($merged), $sums FROM cf_stack GROUP BY ALL
 )
