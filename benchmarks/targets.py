@@ -119,9 +119,8 @@ def bart(bench):
         ("The same, for a binary outcome", True, 15),
     ]:
         (theirs, ours, gap, peak), _ = apart(trees.measure, 1_500_000, is_binary)
-        yield Ratio(
-            label, theirs, ours, "≥", goal, f"draws differ by {gap:.0e}; {peak / 1000:.2f} GB"
-        )
+        yield Ratio(label, theirs, ours, "≥", goal, f"draws differ by {gap:.0e}")
+        yield Ratio("The process's peak there, in GB / 2", peak / 1000, 2, "≤", 1)
 
 
 def censoring(bench):
@@ -179,6 +178,6 @@ def run(folder, chosen):
     for name in chosen.goals:
         for label, top, bottom, sign, goal, note in GOALS[name](bench):
             verdicts.append(_HOLDS[sign](top / bottom, goal))
-            ratio = f"{top / bottom:.1f}" + ("" if verdicts[-1] else ", **missed**")
+            ratio = f"{top / bottom:.3g}" + ("" if verdicts[-1] else ", **missed**")
             table_row(label, f"{top:.3g} / {bottom:.3g}", ratio, f"{sign} {goal}", note)
     return all(verdicts)

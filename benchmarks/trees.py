@@ -21,23 +21,28 @@ def measure(rows, is_binary):
     if not is_binary:
         trial = trial.with_columns(y=4 * trial["g"] + trial["y"])
     roles = {"outcome": "y", "covariates": COVARIATES, "outcome_model": cfsql.BART()}
-    sampled, sample = [], bart.sample
+    sample = bart.sample
 
-    def keep(*arguments):
-        sampled.append(timed(sample, *arguments))
-        return sampled[-1][1]
+    def draws(own, keep):
+        """The draws of the mean, and what `keep` takes of the sampling's seconds and its model."""
+        kept = []
 
-    def draws(own):
-        with cfsql.Study(trial=trial, target=own, **roles) as study:
-            return study.mean(estimator="om").draws["value"].to_numpy()
+        def sampled(*arguments):
+            seconds, model = timed(sample, *arguments)
+            kept.append(keep(seconds, model))
+            return model
 
-    with mock.patch.object(bart, "sample", keep):
-        whole, _ = timed(draws, target)
-    ((sampling, model),) = sampled
+        with (
+            mock.patch.object(bart, "sample", sampled),
+            cfsql.Study(trial=trial, target=own, **roles) as study,
+        ):
+            return study.mean(estimator="om").draws["value"].to_numpy(), *kept
+
+    # The study frees stochtree's model, so the peak is taken before one is kept.
+    whole, (_, sampling) = timed(draws, target, lambda seconds, model: seconds)
     peak = peak_megabytes()
+    found, model = draws(target[:SLICE], lambda seconds, model: model)
     scale = {"scale": "probability"} if is_binary else {}
     x = target[:SLICE].to_numpy(order="c")
     theirs, wanted = timed(lambda: model.predict(x, terms="y_hat", **scale).mean(axis=0))
-    with mock.patch.object(bart, "sample", lambda *_: model):
-        gap = np.abs(draws(target[:SLICE]) - wanted).max()
-    return theirs * rows / SLICE, whole - sampling, gap, peak
+    return theirs * rows / SLICE, whole - sampling, np.abs(found - wanted).max(), peak
