@@ -68,7 +68,12 @@ def _quoted(value: str) -> str:
 def _open() -> duckdb.DuckDBPyConnection:
     """DuckDB makes its temporary folder at its first spill, and removes it as it closes."""
     return duckdb.connect(
-        config={"python_enable_replacements": False, "temp_directory": limits.private_path()}
+        config={
+            "python_enable_replacements": False,
+            "temp_directory": limits.private_path(),
+            # Or the memory of a large sort stays with the process.
+            "allocator_background_threads": True,
+        }
     )
 
 
