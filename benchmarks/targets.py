@@ -178,6 +178,6 @@ def run(folder, chosen):
     for name in chosen.goals:
         for label, top, bottom, sign, goal, note in GOALS[name](bench):
             verdicts.append(_HOLDS[sign](top / bottom, goal))
-            ratio = f"{top / bottom:.3g}" + ("" if verdicts[-1] else ", **missed**")
+            ratio = f"{top / bottom:.1f}" + ("" if verdicts[-1] else ", **missed**")
             table_row(label, f"{top:.3g} / {bottom:.3g}", ratio, f"{sign} {goal}", note)
     return all(verdicts)
