@@ -20,7 +20,7 @@ from cfsql.engines.duck import DuckDB
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_FILE_VALUES = 2**23  # at most, in each file of a stack
+_BATCH_VALUES = 2**23  # at most, in each batch of a spilled stack
 # The SQL for some variables over some inputs.
 Query = Callable[[Sequence[Variable], Sequence[Input]], str]
 
@@ -35,7 +35,7 @@ def take(
             tables = [_arrays(engine, query, variables, one) for one in inputs]
             return engine.hold(pa.concat_tables(tables))
         if engine.spill:
-            with engine.reader(query(variables, inputs), _FILE_VALUES // len(variables)) as reader:
+            with engine.reader(query(variables, inputs), _BATCH_VALUES // len(variables)) as reader:
                 return engine.hold_in_files(reader)
     return engine.materialise("stack", query(variables, inputs))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
@@ -133,9 +133,11 @@ class DuckDB(Engine):
 
     def _set(self, settings: Mapping[str, str]) -> None:
         for name, value in settings.items():
-            # Once DuckDB has spilled to a folder, it keeps to it.
-            with suppress(*[EngineError] * (name == "temp_directory")):
+            try:
                 self.query(f"SET {name} = {_quoted(value)}")
+            except EngineError:
+                if name != "temp_directory":  # once DuckDB has spilled to a folder, it keeps to it
+                    raise
 
     def _limit(self, memory_limit: str, path: str | None) -> None:
         """A file's connections share its settings. The last to close puts back the first's."""
